@@ -1,0 +1,41 @@
+"""A PyTorch device that records lazily and runs through XLA: `model.to("weft")`."""
+
+from torch_weft.api import (
+    LiveTensor,
+    configure,
+    explain,
+    hlo,
+    live_tensors,
+    metrics,
+    pending_graph,
+    reset_metrics,
+    sync,
+    synchronize,
+    to_device,
+    to_host,
+)
+from torch_weft.device.fallback import FallbackError
+from torch_weft.device.registration import register as _register
+from torch_weft.runtime.metrics import Metrics
+from torch_weft.runtime.programs import RecompileWarning
+
+__version__ = "0.1.0"
+__all__ = [
+    "FallbackError",
+    "LiveTensor",
+    "Metrics",
+    "RecompileWarning",
+    "configure",
+    "explain",
+    "hlo",
+    "live_tensors",
+    "metrics",
+    "pending_graph",
+    "reset_metrics",
+    "sync",
+    "synchronize",
+    "to_device",
+    "to_host",
+]
+
+_register()

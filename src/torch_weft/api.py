@@ -1,0 +1,148 @@
+"""The public functions that control and inspect the device."""
+
+import dataclasses
+import gc
+from typing import Any
+
+import torch
+
+from torch_weft.device.tensors import DEVICE, cell_of, is_weft
+from torch_weft.device.transfers import read_with
+from torch_weft.graph.printer import format_graph
+from torch_weft.graph.tape import Cell, Segment
+from torch_weft.internals.torch_names import pytree
+from torch_weft.runtime import backend, events
+from torch_weft.runtime.compiler import compiler_options, lower_graph
+from torch_weft.runtime.engine import engine
+from torch_weft.runtime.events import Explanation
+from torch_weft.runtime.lower import ScalarInputs, jax_settings
+from torch_weft.runtime.metrics import Metrics, counters
+from torch_weft.runtime.options import options, validated
+
+
+def sync(wait: bool = False) -> None:
+    """End the step: launch all pending work. Never needed for a right answer."""
+    if wait:
+        engine.synchronize()
+    else:
+        engine.end_step("sync() was called")
+
+
+def synchronize() -> None:
+    """Launch all pending work, and wait for the device."""
+    engine.synchronize()
+
+
+def metrics() -> Metrics:
+    """What the device has done since the last `reset_metrics()`."""
+    with engine.lock:
+        return counters.snapshot()
+
+
+def reset_metrics() -> None:
+    """Set the metrics to zero, and forget what `explain()` would show."""
+    with engine.lock:
+        counters.reset()
+        events.clear()
+
+
+def explain() -> Explanation:
+    """Why each compile, cut and fallback happened, with the line that caused it."""
+    with engine.lock:
+        return events.explanation()
+
+
+def _segment_behind(tensors: tuple[torch.Tensor, ...]) -> Segment:
+    for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor) or not is_weft(tensor):
+            found = f"one on {tensor.device}" if isinstance(tensor, torch.Tensor) else type(tensor)
+            raise TypeError(f"expected weft tensors, got {found}")
+    cells = map(cell_of, tensors) if tensors else engine.tape.pending_cells()
+    return engine.tape.segment([cell for cell in dict.fromkeys(cells) if cell.is_pending])
+
+
+def hlo(*tensors: torch.Tensor, optimized: bool = False) -> str:
+    """The StableHLO (or optimized HLO) pending behind these tensors (or all). Runs nothing."""
+    with engine.lock:
+        segment = _segment_behind(tensors)
+        lowered = lower_graph(segment.graph, segment.scalars, ScalarInputs((), ()), [])
+    if not optimized:
+        return lowered.as_text(debug_info=True)
+    with jax_settings():
+        return str(lowered.compile(compiler_options()).as_text())
+
+
+def pending_graph(*tensors: torch.Tensor) -> str:
+    """The tape as text, a node per line, with these tensors (or all) as outputs. Runs nothing."""
+    with engine.lock:
+        segment = _segment_behind(tensors)
+        return format_graph(segment.graph, segment.scalars)
+
+
+@dataclasses.dataclass(frozen=True)
+class LiveTensor:
+    """One storage on the device. Its views are not listed apart."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    pending: bool
+
+
+def live_tensors() -> list[LiveTensor]:
+    """What the device holds, largest first. It searches the heap, so it is for debugging."""
+    with engine.lock:
+        found = [
+            LiveTensor(cell.layout.shape, cell.layout.dtype, cell.layout.nbytes, cell.is_pending)
+            for cell in gc.get_objects()
+            if type(cell) is Cell
+        ]
+    return sorted(found, key=lambda tensor: -tensor.nbytes)
+
+
+def to_host(tree: Any) -> Any:
+    """Copy every weft tensor in a nest of containers to the CPU, detached, with one cut."""
+    leaves, structure = pytree.tree_flatten(tree)
+    found = {id(x): x for x in leaves if isinstance(x, torch.Tensor) and is_weft(x)}
+    dense = {key: tensor for key, tensor in found.items() if not tensor.is_sparse}
+    values = read_with([t.detach() for t in dense.values()], lambda view: view.to("cpu", copy=True))
+    copies = dict(zip(dense, values, strict=True))
+    copies |= {key: tensor.detach().cpu() for key, tensor in found.items() if key not in dense}
+    return pytree.tree_unflatten([copies.get(id(leaf), leaf) for leaf in leaves], structure)
+
+
+def to_device(tree: Any) -> Any:
+    """Copy every tensor in a nest of containers to the device. The next launch carries them all."""
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), tree)
+
+
+class configure:
+    """Set options now. Used as a context manager, it restores them at the end of the block."""
+
+    def __init__(self, **changes: Any) -> None:
+        changes = {name: validated(name, value) for name, value in changes.items()}
+        self._previous = {name: getattr(options, name) for name in changes}
+        _apply(changes)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        _apply(self._previous)
+
+
+def _apply(changes: dict[str, Any]) -> None:
+    with engine.lock:
+        running = backend.started()
+        platform = changes.get("platform", "auto")
+        if running and platform not in ("auto", running.platform):
+            backend.find_device(platform)  # a missing platform is the more useful complaint
+            raise RuntimeError(
+                f"the device already runs on {running.platform!r}: "
+                "choose the platform before the first operator"
+            )
+        if changes.get("mode", options.mode) != options.mode or "interpreter" in changes:
+            engine.cut("the mode changed")  # work runs in the mode that it was issued in
+            engine.countdown = 0
+        for name, value in changes.items():
+            setattr(options, name, value)

@@ -1,0 +1,52 @@
+"""Makes "weft" a PyTorch device. Runs once, when the package is imported."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from torch_weft.device import module, shims
+from torch_weft.device.attention import scaled_dot_product_attention
+from torch_weft.device.fallback import run_on_cpu
+from torch_weft.device.kernels import build_kernels
+from torch_weft.device.shims.autograd import Guard
+from torch_weft.device.tensors import DEVICE_TYPE
+from torch_weft.internals.torch_names import register_python_backend
+from torch_weft.runtime.backend import started
+from torch_weft.runtime.engine import engine
+
+# A registration lasts as long as its object.
+_registered: list[Any] = []
+
+
+def register() -> None:
+    guard = Guard()
+    register_python_backend(DEVICE_TYPE, module, device_guard=guard)
+    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _registered.extend((guard, aten, everything))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for op, kernel in build_kernels().items():
+            aten.impl(op, kernel, "PrivateUse1")
+        for key in ("AutogradPrivateUse1", "PrivateUse1"):
+            aten.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+        everything.fallback(run_on_cpu, "PrivateUse1")
+        shims.install(aten)
+
+    register_optimizer_step_pre_hook(_before_optimizer_step)
+    register_optimizer_step_post_hook(_after_optimizer_step)
+
+
+def _before_optimizer_step(*_: Any) -> None:
+    engine.in_optimizer = True
+
+
+def _after_optimizer_step(*_: Any) -> None:
+    engine.in_optimizer = False
+    if started():
+        engine.end_step("the optimizer finished a step")

@@ -1,0 +1,105 @@
+"""Weft tensors: plain `torch.Tensor`s with true strides, whose storage carries a `Cell`."""
+
+from typing import Any
+
+import torch
+
+from torch_weft.graph.layout import Layout, layout_of, row_major
+from torch_weft.graph.tape import Cell
+from torch_weft.internals.torch_names import (
+    create_empty_tensor,
+    restride,
+    set_conj_bit,
+    set_neg_bit,
+    storage_at_address,
+    swap_storages,
+)
+
+DEVICE_TYPE = "weft"
+torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+DEVICE = torch.device(DEVICE_TYPE, 0)
+
+# Libraries tell storages apart by their addresses, so each gets a range of its own. The ranges lie
+# where no process can map memory: a stray access cannot corrupt anything.
+_FIRST_ADDRESS = 1 << 62
+_ADDRESS_MASK = (1 << 61) - 64
+_next_address = 0
+
+
+def addressed_storage(nbytes: int) -> Any:
+    """A storage that has a size and an address, and no memory. Needs the engine's lock."""
+    global _next_address
+    address = _next_address
+    _next_address = (address + nbytes + 64) & _ADDRESS_MASK
+    return storage_at_address(_FIRST_ADDRESS + address if nbytes else 0, DEVICE, nbytes)
+
+
+def tensor_over(cell: Cell, layout: Layout) -> torch.Tensor:
+    """A tensor with a new storage, whose value is `cell`. Needs the engine's lock."""
+    tensor = create_empty_tensor(layout.shape, layout.dtype)
+    storage = tensor.untyped_storage()
+    swap_storages(storage, addressed_storage(cell.layout.nbytes))
+    storage.weft_cell = cell
+    if layout.is_row_major and layout.numel:
+        return tensor
+    return restride(tensor, layout.shape, layout.strides, 0)
+
+
+def blank_tensor(layout: Layout) -> torch.Tensor:
+    storage = layout if layout.is_dense else row_major((layout.span,), layout.dtype)
+    return tensor_over(Cell(storage), layout)
+
+
+def is_weft(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == DEVICE_TYPE
+
+
+def cell_of(tensor: torch.Tensor) -> Cell:
+    return cell_of_storage(tensor.untyped_storage())
+
+
+def cell_of_storage(storage: Any) -> Cell:
+    try:
+        return storage.weft_cell
+    except AttributeError:
+        raise RuntimeError(
+            "this weft storage has no value: it was made from an address, not by the device"
+        ) from None
+
+
+def locate(tensor: torch.Tensor) -> tuple[Cell, Layout, int]:
+    """The cell, and the layout and offset of the tensor's elements in it."""
+    cell, layout, offset = cell_of(tensor), layout_of(tensor), int(tensor.storage_offset())
+    if layout is not cell.layout or offset:
+        check_bounds(cell, layout, offset)
+    return cell, layout, offset
+
+
+def check_bounds(cell: Cell, layout: Layout, offset: int) -> None:
+    """A storage can shrink under its views."""
+    needed = (offset + layout.span) * layout.dtype.itemsize
+    if layout.numel and needed > cell.layout.nbytes:
+        raise RuntimeError(
+            f"a tensor of {layout} at offset {offset} needs {needed} bytes, "
+            f"but its storage has {cell.layout.nbytes}"
+        )
+
+
+def without_lazy_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that shows the elements as they are stored."""
+    alias = restride(tensor, tuple(tensor.shape), tensor.stride(), 0)
+    set_conj_bit(alias, False)
+    set_neg_bit(alias, False)
+    return alias
+
+
+def with_bits_applied(values: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`values`, conjugated and negated for real as `source` is lazily."""
+    values = values.conj_physical() if source.is_conj() else values
+    return values.neg() if source.is_neg() else values
+
+
+def resolved(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and (value.is_conj() or value.is_neg()):
+        return with_bits_applied(without_lazy_bits(value), value)
+    return value

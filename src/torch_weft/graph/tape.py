@@ -1,0 +1,154 @@
+"""Cells, which hold the value of each storage, and the tape that records how they change."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_weft.graph.layout import Layout, row_major
+from torch_weft.graph.nodes import Builtin, Call, Graph, Node, Scalar, builtin_call
+from torch_weft.graph.views import read_call, write_call
+
+
+class Cell:
+    """The value of one storage. Only the storage owns its cell, so a dead cell is a dead value.
+
+    buffer and slot   the value is computed, and is an input of the tape
+    buffer only       the value is computed
+    slot only         the value is pending
+    neither           the memory is uninitialised
+    """
+
+    __slots__ = ("__weakref__", "buffer", "layout", "slot")
+
+    def __init__(self, layout: Layout, slot: int | None = None, buffer: Any = None) -> None:
+        self.layout = layout  # dense, and covers the whole storage
+        self.slot = slot
+        self.buffer = buffer
+
+    @property
+    def is_pending(self) -> bool:
+        return self.buffer is None and self.slot is not None
+
+
+class Input(NamedTuple):
+    slot: int
+    cell: "weakref.ref[Cell]"
+    buffer: Any
+
+
+class Segment(NamedTuple):
+    """A tape, ready to run."""
+
+    graph: Graph
+    scalars: tuple[tuple[Scalar, ...], ...]  # per slot
+    inputs: list[Any]  # a buffer per input node
+    targets: list[Cell]  # a cell per output
+    sites: dict[int, str]
+
+
+class Tape:
+    """The work recorded since the last cut."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.cells: list[weakref.ref[Cell]] = []  # every cell that has a slot
+        self.inputs: list[Input] = []
+        self.sites: dict[int, str] = {}  # the user's line, for the nodes that can fail
+        self.draws: dict[int, Callable[[], int]] = {}  # how each random node got its position
+        self.backward_passes = 0
+
+    def push(self, call: Call, operands: tuple[int, ...] = (), *scalars: Scalar) -> int:
+        self.nodes.append((call, operands, scalars))
+        return len(self.nodes) - 1
+
+    def blank(self, layout: Layout) -> int:
+        return self.push(builtin_call(Builtin.BLANK, (), layout.packed))
+
+    def contents(self, cell: Cell) -> int:
+        """The slot that holds the whole of `cell`."""
+        if cell.slot is not None:
+            return cell.slot
+        if cell.buffer is None:
+            return self.blank(cell.layout)
+        reference = weakref.ref(cell)
+        self.cells.append(reference)
+        self.inputs.append(Input(len(self.nodes), reference, cell.buffer))
+        cell.slot = self.push(builtin_call(Builtin.INPUT, (), cell.layout))
+        return cell.slot
+
+    def read(self, cell: Cell, view: Layout, offset: int) -> int:
+        if view is cell.layout:
+            return self.contents(cell)
+        if not view.numel:
+            return self.blank(view)
+        storage, slot = self._contents_as(cell, view.dtype)
+        return self.push(read_call(storage, view, offset), (slot,), offset)
+
+    def write(self, cell: Cell, view: Layout, offset: int, value: int) -> None:
+        if view.is_dense and view.nbytes == cell.layout.nbytes:
+            self.assign(cell, view, value)
+        elif view.numel:
+            storage, slot = self._contents_as(cell, view.dtype)
+            slot = self.push(write_call(storage, view, offset), (slot, value), offset)
+            if storage.nbytes != cell.layout.nbytes:  # padded to a whole number of elements
+                storage, slot = self._bitcast(storage, slot, torch.uint8, cell.layout.nbytes)
+            self.assign(cell, storage, slot)
+
+    def assign(self, cell: Cell, layout: Layout, slot: int) -> None:
+        if cell.slot is None:
+            self.cells.append(weakref.ref(cell))
+        cell.layout, cell.slot, cell.buffer = layout, slot, None
+
+    def resize(self, cell: Cell, nbytes: int) -> None:
+        """Grow or shrink a storage, keeping the bytes that fit."""
+        dtype = cell.layout.dtype if nbytes % cell.layout.dtype.itemsize == 0 else torch.uint8
+        if nbytes and cell.layout.numel and (cell.slot is not None or cell.buffer is not None):
+            self.assign(cell, *self._bitcast(cell.layout, self.contents(cell), dtype, nbytes))
+        else:
+            flat = row_major((nbytes // dtype.itemsize,), dtype)
+            cell.layout, cell.slot, cell.buffer = flat, None, None
+
+    def _contents_as(self, cell: Cell, dtype: torch.dtype) -> tuple[Layout, int]:
+        if dtype == cell.layout.dtype:
+            return cell.layout, self.contents(cell)
+        return self._bitcast(cell.layout, self.contents(cell), dtype, cell.layout.nbytes)
+
+    def _bitcast(
+        self, source: Layout, slot: int, dtype: torch.dtype, nbytes: int
+    ) -> tuple[Layout, int]:
+        flat = row_major((-(-nbytes // dtype.itemsize),), dtype)
+        return flat, self.push(builtin_call(Builtin.BITCAST, (source,), flat), (slot,))
+
+    def live_cells(self) -> list[Cell]:
+        return [cell for reference in self.cells if (cell := reference()) is not None]
+
+    def pending_cells(self) -> list[Cell]:
+        return [cell for cell in self.live_cells() if cell.buffer is None and cell.slot is not None]
+
+    def segment(self, targets: list[Cell] | None = None) -> Segment:
+        """The work behind `targets`: by default every pending cell, so that nothing runs twice."""
+        calls, operands, scalars = zip(*self.nodes, strict=True) if self.nodes else ((), (), ())
+        # An Input whose node was never pushed is left over from an interrupt.
+        inputs = {
+            entry.slot: entry
+            for entry in self.inputs
+            if entry.slot < len(calls) and calls[entry.slot].op is Builtin.INPUT
+        }
+        updated: dict[Cell, int] = {}
+        if targets is None:
+            for slot, reference, buffer in inputs.values():
+                cell = reference()
+                if cell is not None and cell.is_pending and cell.layout is buffer.layout:
+                    updated[cell] = slot
+            targets = list(dict.fromkeys([*updated, *self.pending_cells()]))
+        outputs: Any = tuple([cell.slot for cell in targets])
+        graph = Graph(calls, operands, outputs, tuple(updated.values()))
+        buffers = [entry.buffer for entry in inputs.values()]
+        return Segment(graph, scalars, buffers, targets, self.sites)
+
+    def release(self) -> None:
+        """Detach the cells from this tape, once they hold its results."""
+        for cell in self.live_cells():
+            cell.slot = None

@@ -1,0 +1,1 @@
+"""The private names of PyTorch and JAX that the package relies on, each with its reason."""

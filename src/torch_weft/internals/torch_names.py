@@ -1,0 +1,83 @@
+"""PyTorch's private names. Patches to PyTorch are in `device/shims`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._decomp
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils import _pytree as pytree
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+__all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
+
+_C: Any = torch._C
+
+# Python has no public way to add a device, or to make a tensor that owns no memory.
+register_python_backend = _setup_privateuseone_for_python_backend
+DeviceGuard: Any = _C._acc.DeviceGuard
+PRIVATE_USE_1 = _C._autograd.DeviceType.PrivateUse1
+create_empty_tensor = _C._acc.create_empty_tensor
+storage_at_address = _C._construct_storage_from_data_pointer
+swap_storages = _C.StorageBase._swap_data_ptr_
+
+# `as_strided` without the dispatcher: (tensor, shape, strides, offset increment).
+restride = _C._dynamo.guards._reinterpret_tensor
+
+# The lazy conjugate and negative bits have no public setters.
+set_conj_bit = _C._set_conj
+set_neg_bit = _C._set_neg
+
+# The public DLPack functions negotiate in Python, which costs twenty times the exchange.
+to_dlpack = _C._to_dlpack
+from_dlpack = _C._from_dlpack
+
+DECOMPOSITIONS: dict[Any, Any] = torch._decomp.decomposition_table
+CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+
+_BACKEND_SELECT = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
+_AMBIENT_KEYS = (
+    _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
+    .add(_C.DispatchKey.AutocastCUDA)
+    .add(_C.DispatchKey.AutogradFunctionality)
+    .add(_C.DispatchKey.ADInplaceOrView)
+)
+
+
+class plain_kernels:
+    """Run PyTorch's kernels with no autograd, autocast, transform, tracer or mode of the user's."""
+
+    __slots__ = ("_functions", "_keys")
+
+    def __enter__(self) -> None:
+        self._keys = _C._ForceDispatchKeyGuard(_BACKEND_SELECT, _AMBIENT_KEYS)
+        self._keys.__enter__()
+        self._functions = _C.DisableTorchFunction()
+        self._functions.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._functions.__exit__(None, None, None)
+        self._keys.__exit__(None, None, None)
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def entry_point(op: OpOverload) -> Any:
+    """The C++ function behind `op`, which saves a Python frame per call."""
+    return op._op
+
+
+def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
+    """Whether a kernel is registered under exactly this key."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key))
+
+
+def is_dispatched(op: OpOverload) -> bool:
+    """False for the overloads that only TorchScript has, such as `add.int`."""
+    return bool(_C._dispatch_has_kernel(op.name()))
+
+
+def overloads(packet: OpOverloadPacket) -> Iterator[OpOverload]:
+    return filter(is_dispatched, (getattr(packet, name) for name in packet.overloads()))

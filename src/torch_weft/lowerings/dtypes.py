@@ -1,0 +1,103 @@
+"""PyTorch's dtypes and its promotion rules, for JAX values."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from torch_weft.internals.jax_names import with_weak_type
+
+Array = jax.Array
+# A Python number, or the weakly typed 0-dim array that stands for one that changes.
+Number = Any
+
+_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 "
+    "complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
+)
+_TO_NUMPY = {getattr(torch, name): np.dtype(getattr(jnp, name)) for name in _NAMES.split()}
+_TO_TORCH = {dtype: torch_dtype for torch_dtype, dtype in _TO_NUMPY.items()}
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    if dtype not in _TO_NUMPY:
+        raise TypeError(f"the weft device does not support {dtype}: XLA has no such type")
+    return _TO_NUMPY[dtype]
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_complex(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.complexfloating))
+
+
+def is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a scalar argument is known now, so that a rule may branch on it."""
+    return not isinstance(value, jax.Array)
+
+
+def cast(value: Array | Number, dtype: Any) -> Array:
+    """Convert as PyTorch does: integers wrap, and a complex number loses its imaginary part."""
+    dtype = np.dtype(dtype)
+    if is_constant(value):
+        value = jnp.asarray(np.asarray(value))
+    if value.dtype == dtype:
+        return with_weak_type(value, False) if value.weak_type else value
+    if dtype == np.bool_:
+        return value != 0
+    if is_complex(value.dtype) and not is_complex(dtype):
+        value = value.real
+    if is_float(value.dtype) and not is_inexact(dtype) and dtype.itemsize < 4:
+        value = jax.lax.convert_element_type(value, np.int64)  # XLA would saturate
+    return jax.lax.convert_element_type(value, dtype)
+
+
+def accumulation_dtype(dtype: Any) -> np.dtype:
+    """PyTorch computes on narrow floats in float32, and rounds once per operator."""
+    dtype = np.dtype(dtype)
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def widen(array: Array) -> Array:
+    return cast(array, accumulation_dtype(array.dtype))
+
+
+def result_type(*values: Array | Number) -> np.dtype:
+    """Tensors outrank 0-dim tensors, which outrank numbers, unless the kind of number is wider."""
+    tensors: list[torch.dtype] = []
+    zero_dim: list[torch.dtype] = []
+    numbers: list[torch.dtype] = []
+    for value in values:
+        if is_constant(value) or value.weak_type:
+            numbers.append(_dtype_of_number(np.dtype(getattr(value, "dtype", type(value)))))
+        else:
+            (tensors if value.ndim else zero_dim).append(_TO_TORCH[value.dtype])
+    ranks = [functools.reduce(torch.promote_types, r) for r in (numbers, zero_dim, tensors) if r]
+    return _TO_NUMPY[functools.reduce(_outrank, ranks)]
+
+
+def _dtype_of_number(dtype: np.dtype) -> torch.dtype:
+    real = torch.get_default_dtype()
+    by_kind = {"b": torch.bool, "f": real, "c": torch.promote_types(real, torch.complex64)}
+    return by_kind.get(dtype.kind, torch.int64)
+
+
+def _outrank(lower: torch.dtype, higher: torch.dtype) -> torch.dtype:
+    if _kind(lower) <= _kind(higher):
+        return higher
+    if lower.is_complex and higher.is_floating_point:
+        return torch.complex128 if higher == torch.float64 else torch.complex64
+    return torch.promote_types(lower, higher)
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)

@@ -1,0 +1,50 @@
+"""Promotion for elementwise rules, so that each shows only its mathematics."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from torch_weft.lowerings.dtypes import accumulation_dtype, cast, is_inexact, result_type
+from torch_weft.lowerings.table import ALL, F, rule
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, jax.Array | int | float | complex)
+
+
+def computation_dtype(out: Any, *operands: Any) -> np.dtype:
+    """The dtype in which PyTorch computes an elementwise result of type `out`."""
+    dtype = result_type(*operands)
+    if out.dtype == np.bool_:  # comparisons round their scalar to the tensor's dtype
+        return dtype
+    if is_inexact(out.dtype) and not is_inexact(dtype):
+        dtype = out.dtype
+    return accumulation_dtype(dtype)
+
+
+def elementwise(
+    *ops: Any, operands: int | None = None, flags: tuple[int, ...] = (), **properties: Any
+) -> Callable[[F], F]:
+    """A rule whose numbers and tensors all arrive as arrays of the computation dtype.
+
+    Only the first `operands` arguments decide that dtype (by default, all positional ones).
+    The arguments at the positions in `flags` arrive as they are.
+    """
+
+    def register(function: F) -> F:
+        @functools.wraps(function)
+        def lower(*args: Any, out: Any, **kwargs: Any) -> Any:
+            numeric = [i for i, arg in enumerate(args) if _is_numeric(arg) and i not in flags]
+            dtype = computation_dtype(out, *(args[i] for i in numeric[:operands]))
+            return function(
+                *(cast(arg, dtype) if i in numeric else arg for i, arg in enumerate(args)),
+                **{k: cast(v, dtype) if _is_numeric(v) else v for k, v in kwargs.items()},
+            )
+
+        rule(*ops, **{"varying": (ALL,), **properties})(lower)
+        return function
+
+    return register

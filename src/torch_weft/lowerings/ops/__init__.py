@@ -1,0 +1,1 @@
+"""The operator families. Every module here is imported with the package."""

@@ -1,0 +1,88 @@
+"""Scaled dot-product attention, as one node forward and one backward.
+
+The operators are those of PyTorch's CPU flash kernel, which have a derivative and a meta kernel.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_weft.lowerings.dtypes import Array, Number, cast, widen
+from torch_weft.lowerings.ops.matmul import contract
+from torch_weft.lowerings.table import aten, rule
+
+_BATCH = ((0, 1), (0, 1))  # operands are (batch, head, position, feature)
+
+
+def _product(a: Array, a_axis: int, b: Array, b_axis: int) -> Array:
+    return contract(cast(a, b.dtype), b, (((a_axis,), (b_axis,)), _BATCH))
+
+
+def _for_each_head(shared: Array, query: Array) -> Array:
+    repeats = query.shape[1] // shared.shape[1]
+    return shared if repeats == 1 else jnp.repeat(shared, repeats, axis=1)
+
+
+def _scale(query: Array, scale: Number | None) -> Number:
+    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+
+
+def _scores(query: Array, key: Array, is_causal: bool, mask: Array | None, scale: Number) -> Array:
+    scores = _product(query, 3, key, 3) * scale
+    if mask is not None:
+        scores = scores + widen(mask)
+    if is_causal:
+        row, column = (lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (2, 3))
+        scores = jnp.where(column <= row, scores, -jnp.inf)
+    return scores
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu, varying=("scale",))
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Array | None,
+    scale: Number | None,
+) -> tuple[Array, Array]:
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    scores = _scores(query, key, is_causal, attn_mask, _scale(query, scale))
+    # A row that is masked whole gives zeros, not NaN.
+    peak = scores.max(-1, keepdims=True)
+    peak = jnp.where(peak == -jnp.inf, 0, peak)
+    weights = lax.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    return _product(weights, 3, value, 2) / total, (peak + lax.log(total))[..., 0]
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, varying=("scale",))
+def attention_backward(
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    result: Array,
+    log_total: Array,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Array | None,
+    scale: Number | None,
+) -> tuple[Array, Array, Array]:
+    scale = _scale(query, scale)
+    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    weights = lax.exp(_scores(query, keys, is_causal, attn_mask, scale) - log_total[..., None])
+    along = (widen(grad) * widen(result)).sum(-1, keepdims=True)
+    grad_scores = weights * (_product(grad, 3, values, 3) - along) * scale
+
+    def summed_over_group(x: Array) -> Array:
+        return x.reshape(*key.shape[:2], -1, *x.shape[2:]).sum(2)
+
+    return (
+        _product(grad_scores, 3, keys, 2),
+        summed_over_group(_product(grad_scores, 2, query, 2)),
+        summed_over_group(_product(weights, 2, grad, 2)),
+    )

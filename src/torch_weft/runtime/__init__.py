@@ -1,0 +1,1 @@
+"""Runs what was recorded: cuts, compiles, caches, launches, interprets and transfers."""

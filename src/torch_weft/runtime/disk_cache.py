@@ -1,0 +1,154 @@
+"""Compiled programs on disk. An entry that is missing, stale, foreign or corrupt is a miss.
+
+An entry is a file named by its key: the SHA-256 of the key and the payload, then the payload.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import platform
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+import torch
+from jax.experimental import serialize_executable
+
+from torch_weft.runtime.backend import backend
+from torch_weft.runtime.lower import CheckSite
+from torch_weft.runtime.options import options
+
+_SUFFIX = ".program"
+_PARTIAL_SUFFIX = ".partial"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_unusable: set[Path] = set()
+# The bytes that may be written to a directory before it is listed again.
+_headroom: dict[Path, int] = {}
+
+
+def load(description: str) -> tuple[Any, list[CheckSite]] | None:
+    """The executable and its checks."""
+    directory = _directory()
+    if directory is None:
+        return None
+    path = directory / (_key(description) + _SUFFIX)
+    try:
+        content = path.read_bytes()
+        payload = content[_DIGEST_BYTES:]
+        if content[:_DIGEST_BYTES] != _seal(path, payload):
+            return None
+        (code, inputs, outputs), checks = pickle.loads(payload)
+        device = backend().device
+        executable = serialize_executable.deserialize_and_load(
+            code, inputs, outputs, backend=device.client, execution_devices=[device]
+        )
+    except Exception:  # whatever is wrong with the entry, compiling again is right
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # eviction goes by time of last use
+    return executable, checks
+
+
+def store(description: str, executable: Any, checks: list[CheckSite]) -> None:
+    directory = _directory()
+    if directory is None or directory in _unusable:
+        return
+    try:
+        payload = pickle.dumps((serialize_executable.serialize(executable), checks))
+    except (ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
+        return  # it holds something of this process, such as a host callback
+    path = directory / (_key(description) + _SUFFIX)
+    try:
+        descriptor, partial = tempfile.mkstemp(_PARTIAL_SUFFIX, dir=directory)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_seal(path, payload) + payload)
+            os.replace(partial, path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        _evict(directory, added=_DIGEST_BYTES + len(payload))
+    except OSError as error:
+        _give_up(directory, str(error))
+
+
+def _directory() -> Path | None:
+    if not options.disk_cache:
+        return None
+    directory = Path(options.cache_dir).expanduser()
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = directory.stat()
+    except OSError as error:
+        _give_up(directory, str(error))
+        return None
+    # Entries are machine code, so only this user may be able to put them there.
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        _give_up(directory, "other users can write to it")
+        return None
+    return directory
+
+
+def _give_up(directory: Path, reason: str) -> None:
+    if directory not in _unusable:
+        _unusable.add(directory)
+        warnings.warn(
+            f"weft will not save compiled programs in {directory}: {reason}", stacklevel=2
+        )
+
+
+def _evict(directory: Path, added: int) -> None:
+    limit = options.cache_megabytes << 20
+    _headroom[directory] = _headroom.get(directory, 0) - added
+    if _headroom[directory] >= 0:
+        return
+    entries = []
+    for path in (*directory.glob("*" + _SUFFIX), *directory.glob("*" + _PARTIAL_SUFFIX)):
+        with contextlib.suppress(FileNotFoundError):  # another process is evicting too
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    held = sum(size for _, size, _ in entries)
+    for _, size, path in sorted(entries):
+        if held <= limit:
+            break
+        path.unlink(missing_ok=True)
+        held -= size
+    _headroom[directory] = (limit - held) // 16  # other processes take their share of the rest
+
+
+def _seal(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _key(description: str) -> str:
+    return hashlib.sha256(f"{_environment()}\n{description}".encode()).hexdigest()
+
+
+@functools.cache
+def _environment() -> str:
+    """All that a program depends on besides its graph: the libraries, the rules, the hardware."""
+    sources = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        sources.update(path.read_bytes())
+    device = backend().device
+    facts = (
+        sources.hexdigest(),
+        torch.__version__,
+        jax.__version__,
+        jaxlib.__version__,
+        platform.python_version(),
+        os.environ.get("XLA_FLAGS"),
+        device.client.platform_version,
+        device.device_kind,
+        _processor(),
+    )
+    return repr(facts)
+
+
+def _processor() -> tuple[Any, ...]:
+    """XLA compiles for this processor's instruction set and number of cores."""
+    return (platform.machine(), sorted(torch.cpu.get_capabilities().items()), os.cpu_count())

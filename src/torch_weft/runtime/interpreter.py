@@ -1,0 +1,189 @@
+"""Runs a graph node by node: with PyTorch's kernels where it can, else with a program per node.
+
+It never writes to the graph's inputs, so an interrupted run can start again.
+"""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_weft.graph.layout import Layout, layout_of, row_major
+from torch_weft.graph.nodes import Builtin, Call, Graph, Scalar, single_node_graph
+from torch_weft.graph.tape import Segment
+from torch_weft.internals.torch_names import OpOverload, entry_point, has_kernel
+from torch_weft.lowerings.context import Target
+from torch_weft.lowerings.schemas import returns_self
+from torch_weft.lowerings.table import rule_for
+from torch_weft.runtime import faults, launches
+from torch_weft.runtime.backend import backend
+from torch_weft.runtime.buffers import Buffer, allocate, view_of
+from torch_weft.runtime.compiler import Program, compile_graph, current_target
+from torch_weft.runtime.lower import ScalarInputs
+from torch_weft.runtime.metrics import counters
+
+Results = list[Buffer | None]
+
+
+def interpret(segment: Segment, with_torch: bool) -> list[Buffer]:
+    graph = segment.graph
+    values = dict(zip(graph.input_slots(), segment.inputs, strict=True))
+    for slot, dead, reusable in _schedule(graph):
+        call, scalars, site = graph.calls[slot], segment.scalars[slot], segment.sites.get(slot)
+        operands = [values[operand] for operand in graph.operands[slot]]
+        use_torch = with_torch and has_torch_kernel(call.op)
+        if use_torch and launches.in_flight:
+            launches.settle()
+        results: Results
+        try:
+            if inherited := [operand.fault for operand in operands if operand.fault]:
+                results = _poisoned(call, inherited[0])
+            elif use_torch:
+                results = _run_with_torch(call, operands, scalars, reusable)
+            else:
+                results = _run_with_xla(call, operands, scalars, site)
+        except Exception as error:
+            results = _poisoned(call, faults.fault_from(error, call.op, site))
+        values.update((s, result) for s, result in enumerate(results, slot) if result)
+        for finished in dead:
+            values.pop(finished, None)
+        counters.interpreted_ops += type(call.op) is not Builtin
+    return [values[slot] for slot in graph.outputs]
+
+
+def _schedule(graph: Graph) -> list[tuple[int, list[int], list[int]]]:
+    """Per node: its slot, the values that die there, and the operands that it may overwrite."""
+    order = graph.needed()
+    owner: dict[int, int] = {}  # a view shares the memory of its storage
+    last_use: dict[int, int] = {}
+    for slot in order:
+        call, operands = graph.calls[slot], graph.operands[slot]
+        if call.op is Builtin.READ_VIEW:
+            owner[slot] = operands[0]
+        for used in (*range(slot, slot + len(call.outputs)), *operands):
+            last_use[used] = last_use[owner.get(used, used)] = slot
+    for slot in graph.outputs:
+        last_use.pop(slot, None)
+    dying = collections.defaultdict(list)
+    for value, slot in last_use.items():
+        dying[slot].append(value)
+
+    def reusable(slot: int) -> list[int]:
+        operands = graph.operands[slot]
+        memories = [owner.get(operand, operand) for operand in operands]
+        return [
+            index
+            for index, operand in enumerate(operands)
+            if last_use.get(operand) == slot
+            and graph.calls[operand].op not in (Builtin.INPUT, Builtin.READ_VIEW)
+            and memories.count(operand) == 1
+        ]
+
+    def writes(call: Call) -> bool:
+        return bool(call.written) or call.op is Builtin.WRITE_VIEW
+
+    return [(s, dying[s], reusable(s) if writes(graph.calls[s]) else []) for s in order]
+
+
+def _poisoned(call: Call, fault: faults.Fault) -> Results:
+    return [Buffer(layout, fault=fault) if layout else None for layout in call.outputs]
+
+
+@functools.cache
+def has_torch_kernel(op: OpOverload | Builtin) -> bool:
+    if isinstance(op, Builtin):
+        return True
+    rule = rule_for(op)
+    if rule.is_random:  # PyTorch's own kernel would draw other numbers
+        return rule.torch_kernel is not None
+    keys = (
+        backend().torch_device.type.upper(),
+        "CompositeExplicitAutograd",
+        "CompositeExplicitAutogradNonFunctional",
+    )
+    return any(has_kernel(op, key) for key in keys)
+
+
+def call_torch_kernel(
+    call: Call, tensors: Sequence[torch.Tensor], scalars: Sequence[Scalar], device: torch.device
+) -> Any:
+    args, kwargs = call.bind(tensors, scalars)
+    if "device" in kwargs:
+        kwargs["device"] = device
+    if call.is_random and (kernel := rule_for(call.op).torch_kernel):
+        return kernel(*args, **kwargs, stream=scalars[-1])
+    return entry_point(call.op)(*args, **kwargs)
+
+
+def fresh_results(call: Call, returned: Any) -> Sequence[torch.Tensor | None]:
+    """What an operator returned, less the arguments that it updated in place."""
+    if returned is None or (call.written and returns_self(call.op)):
+        return ()
+    return returned if isinstance(returned, tuple | list) else (returned,)
+
+
+def adopt(tensor: torch.Tensor, layout: Layout) -> Buffer:
+    """A kernel's result as a buffer with the recorded layout."""
+    if not layout.numel:
+        tensor = allocate(layout)
+    elif layout_of(tensor) is not layout or tensor.storage_offset() or tensor.is_conj():
+        tensor = allocate(layout).copy_(tensor)
+    return Buffer(layout, tensor=tensor)
+
+
+def _run_with_torch(
+    call: Call, operands: list[Buffer], scalars: Sequence[Any], reusable: list[int]
+) -> Results:
+    tensors = [operand.as_tensor() for operand in operands]
+    for index in (0,) if call.op is Builtin.WRITE_VIEW else call.written:
+        if index not in reusable or operands[index].array is not None:
+            tensors[index] = allocate(call.inputs[index]).copy_(tensors[index])
+    if isinstance(call.op, Builtin):
+        return [_run_builtin(call, tensors, scalars)]
+    returned = call_torch_kernel(call, tensors, scalars, backend().torch_device)
+    results: Any = [*fresh_results(call, returned), *(tensors[index] for index in call.written)]
+    return [
+        adopt(result, layout) if layout else None
+        for result, layout in zip(results, call.outputs, strict=True)
+    ]
+
+
+def _run_builtin(call: Call, tensors: list[torch.Tensor], scalars: Sequence[Any]) -> Buffer:
+    layout: Any = call.outputs[0]
+    if call.op is Builtin.READ_VIEW:
+        return Buffer(layout, tensor=view_of(tensors[0], layout, scalars[0]))
+    if call.op is Builtin.WRITE_VIEW:
+        view, new = view_of(tensors[0], call.inputs[1], scalars[0]), tensors[1]
+        for dim in [dim for dim, stride in enumerate(view.stride()) if not stride]:
+            view, new = view.narrow(dim, 0, 1), new.narrow(dim, 0, 1)
+        view.copy_(new)
+        return Buffer(layout, tensor=tensors[0])
+    result = allocate(layout)
+    if call.op is Builtin.BITCAST:
+        kept = row_major((min(layout.nbytes, call.inputs[0].nbytes),), torch.uint8)
+        view_of(result, kept, 0).copy_(view_of(tensors[0], kept, 0))
+    return Buffer(layout, tensor=result)
+
+
+def _run_with_xla(
+    call: Call, operands: list[Buffer], scalars: Sequence[Scalar], site: str | None
+) -> Results:
+    program = _node_program(call, current_target())
+    slot = len(operands)
+    layouts = [layout.packed for layout in call.outputs if layout]
+    launches.make_room()
+    sites = {slot: site} if site else {}
+    outputs = iter(launches.launch(program, operands, [*[()] * slot, scalars], layouts, sites))
+    return [next(outputs) if layout else None for layout in call.outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def _node_program(call: Call, target: Target) -> Program:
+    """Every scalar is an input, so that one program serves every node with this call."""
+    graph = single_node_graph(call)
+    slot = len(call.inputs)
+    scalars = [tuple(kind() for kind in other.scalar_types) for other in graph.calls]
+    positions = {(slot, index) for index in range(len(call.scalar_types))}
+    return compile_graph(graph, scalars, ScalarInputs.at(graph, positions))[0]

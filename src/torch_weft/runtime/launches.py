@@ -1,0 +1,109 @@
+"""Launches programs without waiting for them, and later finds out how they went."""
+
+import atexit
+import collections
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from torch_weft.graph.layout import Layout
+from torch_weft.graph.nodes import Scalar
+from torch_weft.runtime import faults
+from torch_weft.runtime.backend import in_bad_fork, refuse_bad_fork
+from torch_weft.runtime.buffers import Buffer
+from torch_weft.runtime.compiler import Program
+from torch_weft.runtime.options import options
+
+
+class Launch(NamedTuple):
+    program: Program
+    status: Any  # the program's last output: ready when it has finished
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    sites: Mapping[int, str]
+
+
+_fault_of = operator.attrgetter("fault")
+in_flight: collections.deque[Launch] = collections.deque()
+
+
+def make_room() -> None:
+    """Wait until one more launch is allowed. This bounds the memory that queued steps hold."""
+    while in_flight and (len(in_flight) >= options.max_in_flight or in_flight[0].status.is_ready()):
+        _retire_oldest()
+
+
+def launch(
+    program: Program,
+    inputs: Sequence[Buffer],
+    scalars: Sequence[Sequence[Scalar]],
+    layouts: Sequence[Layout],
+    sites: Mapping[int, str],
+) -> list[Buffer]:
+    """Start `program`. Donated inputs are dead from here on. Needs what `Buffer` needs."""
+    refuse_bad_fork()
+    arrays = [b.as_array() if b.array is None else b.array for b in inputs]
+    for index in program.donated_inputs:
+        inputs[index].tensor = None  # XLA copies a buffer that PyTorch still has a view of
+    *results, status = program.executable(*arrays, *program.scalar_inputs.pack(scalars))
+    outputs = list(map(Buffer, layouts, results))
+    in_flight.append(Launch(program, status, inputs, outputs, sites))
+    return outputs
+
+
+def settle() -> None:
+    """Wait for every launch, so that each buffer holds either its value or its fault."""
+    while in_flight:
+        _retire_oldest()
+
+
+def settle_for(buffers: Sequence[Buffer]) -> None:
+    """Wait for the launches that make these buffers, and for those that can fail."""
+    wanted = set(buffers)
+    while any(run.program.checks or not wanted.isdisjoint(run.outputs) for run in in_flight):
+        _retire_oldest()
+
+
+def _retire_oldest() -> None:
+    refuse_bad_fork()
+    run = in_flight[0]
+    graph = run.program.graph
+    failed: dict[int, faults.Fault] = {}
+    if any(map(_fault_of, run.inputs)):
+        pairs = zip(graph.input_slots(), run.inputs, strict=True)
+        failed = {slot: buffer.fault for slot, buffer in pairs if buffer.fault}
+    try:
+        run.status.block_until_ready()
+        _find_failed_checks(run, failed)
+    except jax.errors.JaxRuntimeError as error:
+        failed = dict.fromkeys(graph.outputs, faults.fault_from(error, "a compiled program"))
+    if failed:
+        failed = graph.spread(failed)
+        for slot, buffer in zip(graph.outputs, run.outputs, strict=True):
+            if slot in failed:
+                buffer.fault, buffer.array = failed[slot], None
+    in_flight.popleft()
+
+
+def _find_failed_checks(run: Launch, failed: dict[int, faults.Fault]) -> None:
+    if not run.program.checks:
+        return
+    graph = run.program.graph
+    for check, (did_fail, *details) in zip(
+        run.program.checks, np.asarray(run.status).tolist(), strict=True
+    ):
+        # A check downstream of a fault saw garbage, so its verdict means nothing.
+        if did_fail and check.slot not in graph.spread(failed):
+            message, op = check.message.format(*details), graph.calls[check.slot].op
+            site = run.sites.get(check.slot)
+            failed[check.slot] = faults.operator_fault(check.kind, message, op, site)
+
+
+@atexit.register
+def _finish_before_exit() -> None:
+    # XLA's threads release PyTorch's memory, which needs an interpreter that is still whole.
+    if not in_bad_fork():
+        settle()

@@ -1,0 +1,69 @@
+"""The options, their defaults and their `WEFT_*` environment variables."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_CHOICES = {
+    "mode": ("auto", "compiled", "eager"),
+    "platform": ("auto", "cpu", "cuda", "tpu"),
+    "interpreter": ("auto", "xla"),
+}
+_BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
+
+
+def _default_cache_dir() -> str:
+    return str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torch-weft")
+
+
+@dataclasses.dataclass
+class Options:
+    """Described in docs/options.md."""
+
+    mode: str = "auto"
+    platform: str = "auto"
+    strict: bool = False
+    interpreter: str = "auto"
+    disk_cache: bool = True
+    cache_dir: str = dataclasses.field(default_factory=_default_cache_dir)
+    cache_megabytes: int = 1024
+    max_programs: int = 128
+    max_in_flight: int = 2
+    check_graphs: bool = False
+
+
+_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Options)}
+
+
+def validated(name: str, value: Any, label: str | None = None) -> Any:
+    label = label or name
+    if name not in _TYPES:
+        raise TypeError(f"unknown weft option {label!r}; the options are {', '.join(_TYPES)}")
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if type(value) is not _TYPES[name]:
+        raise TypeError(f"{label} must be of type {_TYPES[name].__name__}, not {value!r}")
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise ValueError(f"{label} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
+    if type(value) is int and value < 1:
+        raise ValueError(f"{label} must be at least 1, not {value}")
+    return value
+
+
+def from_environment(environment: Mapping[str, str]) -> Options:
+    values = {}
+    for variable, text in environment.items():
+        if variable.startswith("WEFT_") and text:
+            name = variable.removeprefix("WEFT_").lower()
+            value: Any = text
+            if _TYPES.get(name) is bool:
+                value = _BOOLEANS.get(text.lower(), text)
+            elif _TYPES.get(name) is int and text.isdecimal():
+                value = int(text)
+            values[name] = validated(name, value, label=variable)
+    return Options(**values)
+
+
+options = from_environment(os.environ)

@@ -1,0 +1,34 @@
+import os
+
+# Set before the import, and inherited by the processes that tests start.
+os.environ["WEFT_DISK_CACHE"] = "0"
+os.environ["WEFT_CHECK_GRAPHS"] = "1"
+
+import pytest
+import torch
+
+import torch_weft
+from tests.helpers import MODES, forget_everything
+
+
+@pytest.fixture(autouse=True)
+def clean_device():
+    """Every test starts cold, with no pending work and the metrics at zero."""
+    forget_everything()
+    torch.manual_seed(0)
+    yield
+    torch_weft.synchronize()
+
+
+@pytest.fixture
+def compiled():
+    """Everything through XLA, and no fallback."""
+    with torch_weft.configure(mode="compiled", strict=True):
+        yield
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    """Each of the ways in which an operator can run, with no fallback."""
+    with torch_weft.configure(strict=True, **MODES[request.param]):
+        yield request.param

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+import torch_weft
+from torch_weft.device.signatures import CALLS
+from torch_weft.runtime.engine import engine
+from torch_weft.runtime.programs import programs
+
+ROOT = Path(__file__).parents[1]
+MODES = {
+    "compiled": {"mode": "compiled"},
+    "auto": {"mode": "auto"},
+    "eager": {"mode": "eager"},
+    "xla-interpreter": {"mode": "auto", "interpreter": "xla"},
+}
+
+
+def forget_everything():
+    """Put the device in the state of a new process."""
+    engine.reset()
+    programs.clear()
+    CALLS.clear()
+    torch_weft.reset_metrics()
+
+
+def assert_same(actual, expected, **tolerances):
+    """Two nests of tensors and plain values agree in shape, dtype and value."""
+    for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        if isinstance(wanted, torch.Tensor):
+            torch.testing.assert_close(got.cpu(), wanted, equal_nan=True, **tolerances)
+        else:
+            assert got == wanted
+
+
+def assert_matches_cpu(program, **tolerances):
+    """`program(device)` gives the same on weft as on the CPU."""
+    assert_same(program("weft"), program("cpu"), **tolerances)
+
+
+def run_python(source, *arguments, timeout=300, check=True, **environment):
+    """Run `source` in a new process, with extra environment variables."""
+    variables = {**os.environ, "PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}", **environment}
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=timeout)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
