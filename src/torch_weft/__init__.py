@@ -1,5 +1,8 @@
 """A PyTorch device that records lazily and runs through XLA: `model.to("weft")`."""
 
+import importlib
+from types import ModuleType
+
 from torch_weft.api import (
     LiveTensor,
     configure,
@@ -39,3 +42,9 @@ __all__ = [
 ]
 
 _register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("compat", "distributed", "ops", "spmd"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
