@@ -1,0 +1,93 @@
+"""Runs PyTorch's operator and module samples on weft and on the CPU, and compares the answers.
+
+Prints the first error of each entry that fails, and the operators that fell back to the CPU.
+Results are kept in build/conformance.jsonl, where the newest for each suite and entry counts.
+
+    python -m tests.conformance --only '^(add|linalg.svd)$' --suite float32 gradients --trace
+    python -m tests.conformance --failed
+"""
+
+import argparse
+import collections
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+
+os.environ["WEFT_DISK_CACHE"] = "0"
+
+import torch
+
+from tests.conformance.checking import Result
+from tests.conformance.database import entries
+from tests.conformance.suites import SUITES
+from tests.conformance.workers import run_jobs
+from tests.helpers import ROOT
+
+
+def parse_arguments():
+    suites = "\n".join(f"  {n:16} {s.about} ({s.samples} samples)" for n, s in SUITES.items())
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.conformance",
+        description=__doc__,
+        epilog=f"suites:\n{suites}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--only", metavar="REGEX", default="", help="entries whose name has a match")
+    add("--suite", metavar="NAME", nargs="+", choices=SUITES, default=list(SUITES))
+    add("--samples", metavar="N", type=int, help="the most per entry, in place of the suite's")
+    add("--failed", action="store_true", help="only what failed or fell back when it last ran")
+    add("--resume", action="store_true", help="only what has no result yet (adds to --failed)")
+    add("--trace", action="store_true", help="print the traceback of each failure")
+    add("--jobs", metavar="N", type=int, default=1, help="processes")
+    add("--results", metavar="FILE", type=Path, default=ROOT / "build" / "conformance.jsonl")
+    return parser.parse_args()
+
+
+def load_results(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    results = (Result(**json.loads(line)) for line in lines)
+    return {(result.suite, result.entry): result for result in results}
+
+
+def select_jobs(arguments, earlier):
+    def is_wanted(result):
+        if result is None:
+            return arguments.resume or not arguments.failed
+        if arguments.failed:
+            return result.is_wrong or bool(result.fallbacks)
+        return not arguments.resume
+
+    return [
+        (suite, entry, arguments.samples)
+        for suite in arguments.suite
+        for entry in entries(SUITES[suite].database)
+        if re.search(arguments.only, entry) and is_wanted(earlier.get((suite, entry)))
+    ]
+
+
+def main():
+    arguments = parse_arguments()
+    torch.set_num_threads(1)
+    results = load_results(arguments.results)
+    counts = collections.defaultdict(collections.Counter)
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    for result in run_jobs(select_jobs(arguments, results), arguments.jobs):
+        results[result.suite, result.entry] = result
+        with arguments.results.open("a") as file:
+            file.write(json.dumps(dataclasses.asdict(result)) + "\n")
+        counts[result.suite].update([result.status, *["fell back"] * bool(result.fallbacks)])
+        label = f"{result.suite} {result.entry}:"
+        if result.is_wrong:
+            print(result.status.upper(), label, result.error, flush=True)
+            print(result.trace if arguments.trace else "", end="", flush=True)
+        if result.fallbacks:
+            print("FALLBACK", label, *result.fallbacks, flush=True)
+    for suite, count in counts.items():
+        print(f"{suite}:", ", ".join(f"{n} {what}" for what, n in count.items() if what != "empty"))
+
+
+if __name__ == "__main__":
+    main()

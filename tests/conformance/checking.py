@@ -1,0 +1,164 @@
+"""Runs one entry of one suite on the CPU and on the device, and compares."""
+
+import contextlib
+import dataclasses
+import random
+import time
+import traceback
+import warnings
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+import torch_weft
+from tests.conformance.comparison import compare
+from tests.conformance.database import entries
+from tests.conformance.placement import Placement
+from tests.conformance.suites import SUITES
+from tests.helpers import forget_everything
+from torch_weft.device import inference
+from torch_weft.lowerings.table import Rule
+
+
+@dataclasses.dataclass
+class Result:
+    suite: str
+    entry: str
+    status: str = "passed"  # or "failed", "crashed", or "empty" if the CPU ran no sample
+    error: str = ""
+    trace: str = ""
+    samples: int = 0
+    fallbacks: list = dataclasses.field(default_factory=list)
+    rules: list = dataclasses.field(default_factory=list)  # the operators that were lowered
+    seconds: float = 0.0
+
+    @property
+    def is_wrong(self):
+        return self.status in ("failed", "crashed")
+
+
+def check_entry(suite_name, entry, samples=None):
+    suite = SUITES[suite_name]
+    info = entries(suite.database)[entry]
+    result, start = Result(suite_name, entry), time.process_time()
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    with _set_up(suite, result):
+        chosen = _choose(suite.cases(info), samples or suite.samples)
+        result.samples, result.status = len(chosen), "passed" if chosen else "empty"
+        if failure := _first_failure(suite, info, chosen):
+            index, case, error = failure
+            result.status = "failed"
+            result.error = f"{type(error).__name__}: {_brief(error)} | sample {index}: "
+            result.error += _brief(getattr(case.sample, "summary", lambda: case.sample)())
+            result.trace = "".join(traceback.format_exception(error, limit=-12))
+    result.seconds = round(time.process_time() - start, 3)
+    return result
+
+
+def _brief(value):
+    return " ".join(str(value).split())[:320]
+
+
+@contextlib.contextmanager
+def _set_up(suite, result):
+    lowered, apply = set(), Rule.apply
+
+    def noting(rule, op, *args):
+        lowered.add(str(op))
+        return apply(rule, op, *args)
+
+    limit = 0 if suite.as_if_large else inference.MAX_PROBE_ELEMENTS
+    forget_everything()
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch_weft.configure(strict=False, **suite.options),
+        mock.patch.object(inference, "MAX_PROBE_ELEMENTS", limit),
+        mock.patch.object(Rule, "apply", noting),
+    ):
+        warnings.filterwarnings("error", "weft could not compile")
+        yield
+        _drain()
+    result.fallbacks, result.rules = sorted(torch_weft.metrics().fallbacks), sorted(lowered)
+
+
+def _drain():
+    """Take the errors that a failed case left behind, so that the next is not blamed."""
+    for _ in range(100):
+        with contextlib.suppress(Exception):
+            return torch_weft.synchronize()
+
+
+def _choose(cases, limit):
+    """Up to `limit` (index, case, the CPU's answer): a fixed draw from those the CPU accepts."""
+    order = list(enumerate(cases))
+    random.Random(0).shuffle(order)
+    chosen = []
+    for index, case in order:
+        state = torch.get_rng_state()
+        try:
+            expected = case.run(Placement("cpu"))
+        except Exception as error:
+            expected = error
+        if isinstance(expected, Exception) == case.raises:
+            case.has_values &= torch.equal(state, torch.get_rng_state())
+            chosen.append((index, case, expected))
+        if len(chosen) == limit:
+            break
+    return sorted(chosen, key=lambda item: item[0])
+
+
+def _first_failure(suite, info, chosen):
+    """All cases share one program. If that raises, each runs alone to find the culprit."""
+    together = {index: case for index, case, _ in chosen if not case.raises}
+    try:
+        answers = dict(zip(together, _on_device(suite, together.values()), strict=True))
+    except Exception:
+        answers = {}
+        _drain()
+    for index, case, expected in chosen:
+        try:
+            if case.raises:
+                _check_raises(suite, case, expected)
+            else:
+                actual = answers[index] if answers else _on_device(suite, [case])[0]
+                _check_answer(info, case, actual, expected)
+        except Exception as error:
+            return index, case, error
+    return None
+
+
+def _on_device(suite, cases):
+    for _ in range(1 + suite.rehearse):
+        results = [case.run(Placement("weft")) for case in cases]
+        answers = torch_weft.to_host(results)
+        torch_weft.synchronize()
+    return answers
+
+
+def _check_raises(suite, case, expected):
+    wanted = f"the CPU raises {type(expected).__name__}: {_brief(expected)[:120]}"
+    try:
+        _on_device(suite, [case])
+    except Exception as error:
+        _drain()
+        if type(error) is not type(expected):
+            raise AssertionError(f"{wanted}; got {error!r}") from error
+    else:
+        raise AssertionError(f"no error, but {wanted}")
+
+
+def _check_answer(info, case, actual, expected):
+    view = case.invariant or (lambda result: result)
+
+    def reference():
+        with contextlib.suppress(Exception):
+            return view(case.run(Placement("cpu", widen=True)))
+
+    expected = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, expected)
+    if case.invariant or not case.has_values:
+        compare(info, actual, expected, reference, values=False)
+    if case.has_values:
+        compare(info, view(actual), view(expected), reference)
