@@ -1,0 +1,40 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from tests.ops.gradients import assert_cases_match_cpu
+
+pytestmark = pytest.mark.usefixtures("compiled")
+
+
+def as_case(module, x, run=lambda call, x: call(x)):
+    names = [name for name, _ in module.named_parameters()]
+
+    def function(x, *weights):
+        named = dict(zip(names, weights, strict=True))
+        return run(lambda x: torch.func.functional_call(module, named, (x,)), x)
+
+    return function, x, *module.parameters()
+
+
+def packed(call, x):
+    result, state = call(pack_padded_sequence(x, [1, 3], enforce_sorted=False))
+    return pad_packed_sequence(result)[0], state
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_layers(kind):
+    x = torch.randn(3, 2, 4)
+    both_ways = kind(4, 3, bidirectional=True, bias=False)
+    assert_cases_match_cpu([as_case(kind(4, 3), x), as_case(both_ways, x, packed)])
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_cells_have_second_derivatives(kind):
+    assert_cases_match_cpu([as_case(kind(4, 3), torch.randn(2, 4))], order=2)
+
+
+def test_only_the_cell_state_is_used():
+    case = as_case(nn.LSTMCell(4, 3), torch.randn(2, 4), lambda call, x: call(x)[1])
+    assert_cases_match_cpu([case])
