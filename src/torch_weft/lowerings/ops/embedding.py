@@ -5,7 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from torch_weft.lowerings.context import require
-from torch_weft.lowerings.dtypes import Array, widen
+from torch_weft.lowerings.dtypes import Array, Number, cast, widen
+from torch_weft.lowerings.indices import read_at, reduce_at, require_in_bounds
 from torch_weft.lowerings.table import aten, rule
 
 
@@ -14,7 +15,7 @@ def embedding(weight: Array, indices: Array, *gradient_options: Any, out: Any) -
     rows = len(weight)
     message = f"index {{}} is out of range for an embedding of {rows} rows"
     require((indices >= 0) & (indices < rows), IndexError, message, indices)
-    return weight.at[indices].get(mode="clip") if out.size and rows else jnp.zeros(out.shape)
+    return read_at(weight, (indices,), out)
 
 
 @rule(aten.embedding_dense_backward)
@@ -23,8 +24,20 @@ def embedding_backward(
 ) -> Array:
     indices = indices.ravel()
     grad = widen(grad).reshape(indices.size, grad.shape[-1])
-    if scale_by_frequency:
+    if scale_by_frequency and rows:
         grad = grad / jnp.zeros(rows, grad.dtype).at[indices].add(1)[indices, None]
     if padding_index >= 0:
         indices = jnp.where(indices == padding_index, rows, indices)
-    return jnp.zeros((rows, grad.shape[1]), grad.dtype).at[indices].add(grad, mode="drop")
+    return reduce_at(jnp.zeros((rows, grad.shape[1]), grad.dtype), (indices,), grad, "sum")
+
+
+@rule(aten.embedding_renorm.default, can_fail=True, varying=("max_norm",))
+def embedding_renorm(weight: Array, indices: Array, max_norm: Number, norm_type: float) -> Array:
+    require_in_bounds(indices, 0, len(weight), wraps=True)
+    if not weight.size:
+        return weight
+    rows = widen(weight.at[indices].get(mode="clip"))
+    norms = jnp.linalg.norm(rows, norm_type, axis=-1, keepdims=True)
+    limit = cast(max_norm, norms.dtype)
+    scaled = jnp.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+    return reduce_at(weight, (indices,), scaled, None)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from torch_weft.lowerings.dtypes import Array, Number, cast
+from torch_weft.lowerings.dtypes import Array, Number, accumulation_dtype, cast, is_constant
+from torch_weft.lowerings.indices import along, reduce_at
 from torch_weft.lowerings.table import aten, rule
 
 
@@ -52,3 +54,72 @@ def tril(x: Array, diagonal: int) -> Array:
 @rule(aten.triu)
 def triu(x: Array, diagonal: int) -> Array:
     return jnp.triu(x, diagonal)
+
+
+@rule(aten.trace.default)
+def trace(x: Array, *, out: Any) -> Array:
+    return cast(jnp.diagonal(x), accumulation_dtype(out.dtype)).sum()
+
+
+@rule(aten.repeat.default)
+def repeat(x: Array, repeats: Sequence[int]) -> Array:
+    return jnp.tile(x, repeats)
+
+
+@rule(aten.pixel_shuffle.default)
+def pixel_shuffle(x: Array, factor: int, *, out: Any) -> Array:
+    if not x.size:
+        return x
+    blocks = x.reshape(-1, factor, factor, *x.shape[-2:])
+    return blocks.transpose(0, 3, 1, 4, 2).reshape(out.shape)
+
+
+@rule(aten.pixel_unshuffle.default)
+def pixel_unshuffle(x: Array, factor: int, *, out: Any) -> Array:
+    if not x.size:
+        return x
+    blocks = x.reshape(-1, out.shape[-2], factor, out.shape[-1], factor)
+    return blocks.transpose(0, 2, 4, 1, 3).reshape(out.shape)
+
+
+@rule(aten.channel_shuffle.default)
+def channel_shuffle(x: Array, groups: int) -> Array:
+    grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
+    return grouped.swapaxes(1, 2).reshape(x.shape)
+
+
+@rule(aten.select_backward.default, varying=("index",))
+def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Number) -> Array:
+    return slice_backward(jnp.expand_dims(grad, dim), sizes, dim, index, None, 1)
+
+
+@rule(aten.slice_backward.default, varying=("start", "end"))
+def slice_backward(
+    grad: Array, sizes: Sequence[int], dim: int, start: Number, end: Number, step: int
+) -> Array:
+    """The shape of `grad` already says where the slice ends."""
+    if not grad.size:
+        return jnp.zeros(sizes, grad.dtype)
+    dim %= len(sizes)
+
+    def padded(low: int, high: int) -> Array:
+        gaps = step - 1 if grad.shape[dim] > 1 else 0
+        widths = [(low, high, gaps) if d == dim else (0, 0, 0) for d in range(grad.ndim)]
+        return lax.pad(grad, jnp.zeros((), grad.dtype), widths)
+
+    start = start + sizes[dim] * (start < 0)
+    if is_constant(start):
+        start = max(start, 0)
+        return padded(start, sizes[dim] - start - (grad.shape[dim] - 1) * step - 1)
+    start = jnp.maximum(cast(start, np.int64), 0)
+    return lax.dynamic_update_slice_in_dim(jnp.zeros(sizes, grad.dtype), padded(0, 0), start, dim)
+
+
+@rule(aten.unfold_backward.default)
+def unfold_backward(grad: Array, sizes: Sequence[int], dim: int, size: int, step: int) -> Array:
+    if not sizes:
+        return grad.sum()
+    dim %= len(sizes)
+    positions = step * jnp.arange(grad.shape[dim])[:, None] + jnp.arange(size)
+    windows = jnp.moveaxis(grad, -1, dim + 1)
+    return reduce_at(jnp.zeros(sizes, grad.dtype), along(dim, positions), windows, "sum")
