@@ -86,7 +86,7 @@ def as_function(
         checks = evaluate(graph, values, scalars, numbers, target)
         check_sites[:] = [CheckSite(slot, check.kind, check.message) for slot, check in checks]
         outputs = [memory.to_physical(values[slot], graph.layout(slot)) for slot in graph.outputs]
-        return (*outputs, _status([check for _, check in checks]))
+        return (*outputs, status_of([check for _, check in checks]))
 
     return weft_program
 
@@ -145,7 +145,8 @@ def _conform(result: Any, layout: Layout, call: Call) -> jax.Array:
     return cast(result, dtype)
 
 
-def _status(checks: list[Check]) -> jax.Array:
+def status_of(checks: list[Check]) -> jax.Array:
+    """A row per check: whether it failed, then the details for its message."""
     width = max((len(check.details) for check in checks), default=0)
     rows = [
         jnp.stack(

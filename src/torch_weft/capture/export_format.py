@@ -1,0 +1,156 @@
+"""The exported model and its file, as docs/jax-and-export.md describes them.
+
+This file imports only JAX, NumPy and the standard library. Copy it to where PyTorch is not
+installed, and call `load_exported`.
+"""
+
+import builtins
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FORMAT, VERSION = "torch-weft-export", 1
+_MANIFEST = "manifest.json"
+
+
+class ExportError(RuntimeError):
+    """A model cannot be exported, or a file cannot be loaded."""
+
+
+class Program(NamedTuple):
+    """(*weights, *inputs) -> (*outputs, status). The status has a row per check."""
+
+    exported: jax.export.Exported
+    weights: list[str]
+    outputs: Any  # the nest of results, as the manifest holds it
+    checks: list[tuple[str, str]]  # the name of an exception's class, and its message
+
+    @property
+    def input_types(self) -> Sequence[Any]:
+        return self.exported.in_avals[len(self.weights) :]
+
+    def accepts(self, inputs: Sequence[Any]) -> bool:
+        """A size that is not a number is the batch size, which such a program takes from 2 up."""
+        types = self.input_types
+        if [(x.ndim, x.dtype) for x in inputs] != [(t.ndim, t.dtype) for t in types]:
+            return False
+        sizes = [
+            p
+            for x, t in zip(inputs, types, strict=True)
+            for p in zip(x.shape, t.shape, strict=True)
+        ]
+        batches = {given for given, wanted in sizes if not isinstance(wanted, int)}
+        fixed_agree = all(given == wanted for given, wanted in sizes if isinstance(wanted, int))
+        return fixed_agree and len(batches) <= 1 and min(batches, default=2) >= 2
+
+
+class ExportedModel:
+    """StableHLO programs and their weights. Call it with one array per input tensor."""
+
+    def __init__(self, programs: list[Program], weights: dict[str, np.ndarray]) -> None:
+        self.programs, self.weights = programs, weights
+        self._functions = [jax.jit(program.exported.call) for program in programs]
+        self._on_device: dict[str, jax.Array] = {}
+
+    def stablehlo(self) -> str:
+        """The text of the main program."""
+        return self.programs[0].exported.mlir_module()
+
+    def __call__(self, *inputs: Any) -> Any:
+        arrays = [x if isinstance(x, jax.Array) else np.asarray(x) for x in inputs]
+        for program, function in zip(self.programs, self._functions, strict=True):
+            if program.accepts(arrays):
+                with jax.enable_x64(True):
+                    *outputs, status = function(*map(self._weight, program.weights), *arrays)
+                    _raise_failed_check(program, status)
+                    return _build_nest(program.outputs, map(np.array, outputs))
+        wanted = " or ".join(_format_types(program.input_types) for program in self.programs)
+        raise ValueError(f"the exported model takes {wanted}, but got {_format_types(arrays)}")
+
+    def _weight(self, name: str) -> jax.Array:
+        if name not in self._on_device:
+            self._on_device[name] = jnp.asarray(self.weights[name])
+        return self._on_device[name]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        members: dict[str, Any] = {}
+        programs, weights = [], {}
+        for index, (exported, *fields) in enumerate(self.programs):
+            members[file := f"programs/{index}"] = exported.serialize()
+            programs.append({"file": file, **dict(zip(Program._fields[1:], fields, strict=True))})
+        for index, (name, array) in enumerate(self.weights.items()):
+            members[file := f"weights/{index}"] = array.ravel().view(np.uint8).data
+            weights[name] = {"file": file, "dtype": array.dtype.name, "shape": array.shape}
+        manifest = {"format": FORMAT, "version": VERSION, "programs": programs, "weights": weights}
+        with zipfile.ZipFile(path, "w") as archive:
+            for file, content in {_MANIFEST: json.dumps(manifest, indent=1), **members}.items():
+                archive.writestr(zipfile.ZipInfo(file), content)
+
+
+def load_exported(path: str | os.PathLike[str]) -> ExportedModel:
+    """Read a file that `ExportedModel.save` wrote."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return _read(archive, path)
+        except (ExportError, ImportError, MemoryError):
+            raise
+        except Exception as error:  # each layer has errors of its own for bytes it cannot parse
+            raise ExportError(
+                f"{path} is damaged, or is not an exported model: {error!r}"
+            ) from error
+
+
+def _read(archive: zipfile.ZipFile, path: object) -> ExportedModel:
+    manifest = json.loads(archive.read(_MANIFEST))
+    if manifest["format"] != FORMAT:
+        raise ValueError(f"its format is {manifest['format']!r}")
+    if manifest["version"] != VERSION:
+        raise ExportError(
+            f"{path} has version {manifest['version']} of the export format, but this reader "
+            f"knows only version {VERSION}: upgrade torch-weft"
+        )
+    weights = {
+        name: np.frombuffer(archive.read(w["file"]), jnp.dtype(w["dtype"])).reshape(w["shape"])
+        for name, w in manifest["weights"].items()
+    }
+    programs = []
+    for entry in manifest["programs"]:
+        exported = jax.export.deserialize(bytearray(archive.read(entry["file"])))
+        programs.append(Program(exported, *(entry[field] for field in Program._fields[1:])))
+        for name, wanted in zip(entry["weights"], exported.in_avals, strict=False):
+            if (weights[name].shape, weights[name].dtype) != (wanted.shape, wanted.dtype):
+                raise ValueError(f"the weight {name} is not a {wanted}")
+    return ExportedModel(programs, weights)
+
+
+def _format_types(arrays: Sequence[Any]) -> str:
+    return "(" + ", ".join(f"{x.dtype}[{', '.join(map(str, x.shape))}]" for x in arrays) + ")"
+
+
+def _raise_failed_check(program: Program, status: jax.Array) -> None:
+    rows = np.asarray(status).tolist() if program.checks else []
+    for (kind, message), (failed, *details) in zip(program.checks, rows, strict=True):
+        if failed:
+            known = getattr(builtins, kind, None)
+            is_exception = isinstance(known, type) and issubclass(known, Exception)
+            raise (known if is_exception else RuntimeError)(message.format(*details))
+
+
+def _build_nest(nest: Any, arrays: Iterator[np.ndarray]) -> Any:
+    match nest:
+        case {"tuple": items}:
+            return tuple(_build_nest(item, arrays) for item in items)
+        case {"list": items}:
+            return [_build_nest(item, arrays) for item in items]
+        case {"dict": items}:
+            return {key: _build_nest(item, arrays) for key, item in items}
+        case {"value": value}:
+            return value
+    return next(arrays)
