@@ -9,6 +9,7 @@ from torch_weft.graph.interning import InternTable
 from torch_weft.graph.nodes import Builtin, Call, Node
 from torch_weft.internals.interop_names import fast_record_function
 from torch_weft.runtime.events import user_site
+from torch_weft.runtime.options import options
 
 _located_calls: InternTable[Call] = InternTable(capacity=8192)
 
@@ -18,13 +19,16 @@ def span(name: str) -> AbstractContextManager[Any]:
     return fast_record_function(name)
 
 
-class NodesWithLines(list[Node]):
-    """A tape's nodes under `source_lines=True`. Other tapes keep a plain list, and pay nothing."""
+def new_nodes(recorded: Iterable[Node] = ()) -> list[Node]:
+    """The list for a tape's nodes. It is plain, so lines cost nothing, unless they are wanted."""
+    return _NodesWithLines(recorded) if options.source_lines else list(recorded)
 
+
+class _NodesWithLines(list[Node]):
     def append(self, node: Node) -> None:
         super().append(_located(node))
 
-    def __iadd__(self, nodes: Iterable[Node]) -> "NodesWithLines":  # type: ignore[override, misc]
+    def __iadd__(self, nodes: Iterable[Node]) -> "_NodesWithLines":  # type: ignore[override, misc]
         return super().__iadd__([_located(node) for node in nodes])
 
 
