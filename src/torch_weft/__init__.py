@@ -17,6 +17,8 @@ from torch_weft.api import (
     to_device,
     to_host,
 )
+from torch_weft.capture import dynamo as _dynamo
+from torch_weft.capture.compiled import UncapturedWarning, compile
 from torch_weft.device.fallback import FallbackError
 from torch_weft.device.registration import register as _register
 from torch_weft.runtime.metrics import Metrics
@@ -28,6 +30,8 @@ __all__ = [
     "LiveTensor",
     "Metrics",
     "RecompileWarning",
+    "UncapturedWarning",
+    "compile",
     "configure",
     "explain",
     "hlo",
@@ -42,6 +46,7 @@ __all__ = [
 ]
 
 _register()
+_dynamo.install()
 
 
 def __getattr__(name: str) -> ModuleType:

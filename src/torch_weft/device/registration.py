@@ -27,12 +27,13 @@ def register() -> None:
     guard = Guard()
     register_python_backend(DEVICE_TYPE, module, device_guard=guard)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _registered.extend((guard, aten, everything))
+    libraries = {"aten": aten, DEVICE_TYPE: torch.library.Library(DEVICE_TYPE, "IMPL")}
+    _registered.extend((guard, libraries, everything))
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for op, kernel in build_kernels().items():
-            aten.impl(op, kernel, "PrivateUse1")
+            libraries[op.namespace].impl(op, kernel, "PrivateUse1")
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
             aten.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
         everything.fallback(run_on_cpu, "PrivateUse1")

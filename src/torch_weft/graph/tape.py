@@ -110,6 +110,13 @@ class Tape:
             flat = row_major((nbytes // dtype.itemsize,), dtype)
             cell.layout, cell.slot, cell.buffer = flat, None, None
 
+    def make_pending(self, cell: Cell) -> None:
+        """Have the tape produce the value that `cell` already has."""
+        if cell.buffer is None or not cell.layout.numel:
+            self.assign(cell, cell.layout, self.blank(cell.layout))
+        else:
+            self.resize(cell, cell.layout.nbytes)
+
     def _contents_as(self, cell: Cell, dtype: torch.dtype) -> tuple[Layout, int]:
         if dtype == cell.layout.dtype:
             return cell.layout, self.contents(cell)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import jax
 
 from torch_weft.graph.checker import check_graph
-from torch_weft.graph.loops import MAX_OPERATORS, LoopCutter
+from torch_weft.graph.layout import Layout
+from torch_weft.graph.loops import LoopCutter
 from torch_weft.graph.nodes import Call
 from torch_weft.graph.tape import Cell, Segment, Tape
 from torch_weft.internals.torch_names import plain_kernels
@@ -38,6 +39,7 @@ class Engine:
         self.in_optimizer = False
         # Set while `compile` records a step: it is told of each cut that cannot be put off.
         self.on_forced_cut: Callable[[str], None] | None = None
+        self._capturing_thread: int | None = None
         self._direct_bytes_left = 0
         self._loops = LoopCutter()
 
@@ -45,11 +47,20 @@ class Engine:
     def is_capturing(self) -> bool:
         return self.on_forced_cut is not None
 
+    def begin_capture(self, on_forced_cut: Callable[[str], None]) -> None:
+        """Until `end_capture`, keep all work on one tape."""
+        self.on_forced_cut, self._capturing_thread = on_forced_cut, threading.get_ident()
+        self.countdown = 0
+
+    def end_capture(self) -> None:
+        self.on_forced_cut = self._capturing_thread = None
+
     def before_operator(self) -> None:
         """Cut here if the tape repeats or is too long."""
         backend.backend()
-        if self.is_capturing:
-            self.countdown = MAX_OPERATORS
+        if self.on_forced_cut is not None:
+            if self._capturing_thread not in (None, threading.get_ident()):
+                self.on_forced_cut("another thread used the device meanwhile")
         elif options.mode == "eager":
             self.is_direct = True
         elif not self.is_direct:
@@ -119,13 +130,13 @@ class Engine:
             except Exception as error:
                 self._run_around_failure(segment, history, error)
             else:
-                self._launch(segment, program)
+                self.launch(segment, program, [cell.layout for cell in segment.targets])
         else:
             self._commit(segment, interpret(segment, self._interprets_with_torch()))
 
-    def _launch(self, segment: Segment, program: Program) -> None:
+    def launch(self, segment: Segment, program: Program, layouts: Sequence[Layout]) -> None:
+        """Start `program`, and give its outputs, which have `layouts`, to the segment's targets."""
         launches.make_room()
-        layouts = [cell.layout for cell in segment.targets]
         with uninterrupted():  # the launch consumes the donated inputs
             try:
                 outputs = launches.launch(
@@ -135,7 +146,7 @@ class Engine:
                 fault = faults.fault_from(error, "a compiled program")
                 outputs = [Buffer(layout, fault=fault) for layout in layouts]
             counters.executions += 1
-            self._commit(segment, outputs)
+            self._store(segment, outputs)
 
     def _run_around_failure(self, segment: Segment, history: History, error: Exception) -> None:
         """Node by node, so that only what depends on the faulty node is lost."""
@@ -151,9 +162,12 @@ class Engine:
 
     def _commit(self, segment: Segment, outputs: Sequence[Buffer]) -> None:
         with uninterrupted():
-            for cell, buffer in zip(segment.targets, outputs, strict=True):
-                cell.buffer = buffer
-            self.start_tape()
+            self._store(segment, outputs)
+
+    def _store(self, segment: Segment, outputs: Sequence[Buffer]) -> None:
+        for cell, buffer in zip(segment.targets, outputs, strict=True):
+            cell.layout, cell.buffer = buffer.layout, buffer
+        self.start_tape()
 
     def start_tape(self) -> None:
         """Drop the current tape, whose results the cells must hold by now."""
@@ -161,7 +175,7 @@ class Engine:
         self.tape = Tape()
         self.is_direct = False
         first_look = self._loops.start_tape()
-        self.countdown = 0 if options.mode == "eager" else first_look
+        self.countdown = 0 if options.mode == "eager" or self.is_capturing else first_look
 
     def compute(self, cells: Sequence[Cell]) -> None:
         """Bring these cells' values into being for the host, and raise what has failed so far."""

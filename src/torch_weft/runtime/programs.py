@@ -41,14 +41,17 @@ class History:
         self.failed_to_compile = False
         self.change: str | None = None  # what made the last program stale
         self._first_scalars = scalars
-        self._varying: set[Position] = set()
-        self.vary(
-            {(s, len(scalars[s]) - 1) for s, call in enumerate(graph.calls) if call.is_random}
-        )
+        self._varying = {(s, len(scalars[s]) - 1) for s, c in enumerate(graph.calls) if c.is_random}
+        self._list_fixed()
 
     def vary(self, positions: set[Position]) -> None:
         """Make these scalars inputs from now on."""
-        self._varying |= positions
+        if not positions <= self._varying:
+            self._varying |= positions
+            self._list_fixed()
+            self.program = None
+
+    def _list_fixed(self) -> None:
         self._fixed = [
             (slot, index)
             for slot, numbers in enumerate(self._first_scalars)
@@ -56,7 +59,6 @@ class History:
             if (slot, index) not in self._varying
         ]
         self._fixed_bits = _bits([self._first_scalars[slot][index] for slot, index in self._fixed])
-        self.program = None
 
     def observe(self, scalars: Scalars) -> None:
         self.runs += 1
@@ -117,6 +119,12 @@ class ProgramCache:
         while len(self._compiled) > options.max_programs:
             self._compiled.popitem(last=False)
         return program
+
+    def program_with(self, graph: Graph, scalars: Scalars, inputs: set[Position]) -> Program:
+        """A program that has these scalars as constants, but for those at `inputs`."""
+        history = self.observe(graph, scalars)
+        history.vary(inputs)
+        return self.program(history, scalars)
 
     def _account_for(self, change: str, was_compiled: bool) -> None:
         if was_compiled:

@@ -1,0 +1,1 @@
+"""Records a step once and replays it: `compile`, the `torch.compile` backend, and `export`."""

@@ -1,0 +1,43 @@
+"""The private names of PyTorch that `compile` and the Dynamo backend rely on."""
+
+from types import CodeType
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+# Replayed writes must count, or autograd would accept a saved tensor that has been overwritten.
+increment_versions = _C._increment_version
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def tensor_checker(tensors: list[torch.Tensor]) -> Any:
+    """Dynamo's guard: one C++ call that compares type, dtype, shape, strides and requires_grad."""
+    guards = _C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_intercepted() -> bool:
+    """Whether a transform, a tracer or a mode expects to see each operator."""
+    return bool(
+        _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def hide_from_dynamo(code: CodeType) -> None:
+    """Dynamo compiles every frame that it meets: have it pass over this one and its callees."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def compile_wrappers() -> tuple[Any, Any]:
+    """The classes in which `torch.compile` wraps Inductor, and any other backend."""
+    return torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper
