@@ -3,27 +3,40 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+import torch
 from jax import lax
 
 from torch_weft.lowerings.context import require
-from torch_weft.lowerings.dtypes import Array, Number, cast, is_complex, is_constant, is_inexact
-from torch_weft.lowerings.elementwise import computation_dtype, elementwise
-from torch_weft.lowerings.table import ALL, aten, rule
+from torch_weft.lowerings.dtypes import (
+    Array,
+    Number,
+    cast,
+    is_complex,
+    is_constant,
+    is_inexact,
+    result_type,
+    widen,
+)
+from torch_weft.lowerings.elementwise import computation_dtype, divide, elementwise
+from torch_weft.lowerings.table import ALL, aten, composite, rule
 
 elementwise(aten.mul)(jnp.multiply)
-elementwise(aten.div.Tensor, aten.div.Scalar)(jnp.true_divide)
+elementwise(aten.div.Tensor, aten.div.Scalar)(divide)
 elementwise(aten.neg)(jnp.negative)
 elementwise(aten.abs)(jnp.abs)
 elementwise(aten.reciprocal)(jnp.reciprocal)
 elementwise(aten.maximum)(jnp.maximum)
 elementwise(aten.minimum)(jnp.minimum)
+elementwise(aten.fmax)(jnp.fmax)
+elementwise(aten.fmin)(jnp.fmin)
+elementwise(aten.copysign)(jnp.copysign)
 elementwise(aten.floor)(jnp.floor)
 elementwise(aten.ceil)(jnp.ceil)
 elementwise(aten.trunc)(jnp.trunc)
 elementwise(aten.round.default)(jnp.round)
 elementwise(aten.clamp_min)(jnp.maximum)
 elementwise(aten.clamp_max)(jnp.minimum)
-elementwise(aten._conj_physical)(jnp.conj)
 
 
 def scaled(x: Array, factor: Number) -> Array:
@@ -45,6 +58,11 @@ def sub(x: Any, y: Any, alpha: Number, *, out: Any) -> Array:
     return jnp.subtract(*_with_alpha(x, y, alpha, out))
 
 
+@rule(aten.rsub, varying=(ALL,))
+def rsub(x: Any, y: Any, alpha: Number, *, out: Any) -> Array:
+    return sub(y, x, alpha, out=out)
+
+
 @elementwise(aten.addcmul)
 def addcmul(x: Array, a: Array, b: Array, value: Array) -> Array:
     return x + value * a * b
@@ -52,7 +70,7 @@ def addcmul(x: Array, a: Array, b: Array, value: Array) -> Array:
 
 @elementwise(aten.addcdiv)
 def addcdiv(x: Array, a: Array, b: Array, value: Array) -> Array:
-    return x + value * a / b
+    return x + divide(value * a, b)
 
 
 @elementwise(aten.lerp)
@@ -77,18 +95,82 @@ def sign(x: Array) -> Array:
     return x if x.dtype == bool else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 
+@elementwise(aten.heaviside)
+def heaviside(x: Array, at_zero: Array) -> Array:
+    return jnp.where(x == 0, at_zero, x > 0)
+
+
+@elementwise(aten.frac)
+def frac(x: Array) -> Array:
+    return x - jnp.trunc(x)
+
+
+@rule(aten.round.decimals)
+def round_to_decimals(x: Array, *, decimals: int) -> Array:
+    x = widen(x)
+    if not is_inexact(x.dtype):
+        return x
+    scale = cast(10.0 ** abs(decimals), x.dtype)
+    return (
+        jnp.round(divide(x, scale)) * scale if decimals < 0 else divide(jnp.round(x * scale), scale)
+    )
+
+
+@rule(aten.nan_to_num, varying=(ALL,))
+def nan_to_num(x: Array, nan: Number, posinf: Number, neginf: Number) -> Array:
+    if is_complex(x.dtype):
+        return lax.complex(*(nan_to_num(part, nan, posinf, neginf) for part in (x.real, x.imag)))
+    if not is_inexact(x.dtype):
+        return x
+    largest = float(jnp.finfo(x.dtype).max)
+    cases = (
+        (jnp.isnan(x), nan, 0),
+        (x == jnp.inf, posinf, largest),
+        (x == -jnp.inf, neginf, -largest),
+    )
+    for found, given, default in cases:
+        x = jnp.where(found, cast(default if given is None else given, x.dtype), x)
+    return x
+
+
+@rule(aten.nextafter)
+def nextafter(x: Any, towards: Any, *, out: Any) -> Array:
+    return jnp.nextafter(cast(x, out.dtype), cast(towards, out.dtype))
+
+
+@rule(aten.frexp.Tensor)
+def frexp(x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(widen(x))
+
+
+@rule(aten.ldexp.Tensor)
+def ldexp(x: Any, exponent: Any, *, out: Any) -> Array:
+    x = widen(cast(x, out.dtype))
+    if is_complex(x.dtype) or is_inexact(result_type(exponent)):
+        return x * jnp.power(2, cast(exponent, x.dtype))
+    return jnp.ldexp(x, jnp.clip(cast(exponent, np.int64), -4096, 4096))
+
+
+elementwise(aten.gcd)(jnp.gcd)
+
+
+@elementwise(aten.lcm)
+def lcm(x: Array, y: Array) -> Array:
+    return jnp.abs(x // jnp.maximum(jnp.gcd(x, y), 1) * y)
+
+
 def _require_divisor(y: Array) -> None:
     if not is_inexact(y.dtype):
         require(y != 0, RuntimeError, "ZeroDivisionError")
 
 
-@elementwise(aten.fmod, can_fail=True)
+@elementwise(aten.fmod, rounds_operands=True, can_fail=True)
 def fmod(x: Array, y: Array) -> Array:
     _require_divisor(y)
     return jnp.fmod(x, y)
 
 
-@elementwise(aten.remainder, can_fail=True)
+@elementwise(aten.remainder, rounds_operands=True, can_fail=True)
 def remainder(x: Array, y: Array) -> Array:
     _require_divisor(y)
     return jnp.remainder(x, y)
@@ -97,7 +179,10 @@ def remainder(x: Array, y: Array) -> Array:
 @elementwise(aten.floor_divide, can_fail=True)
 def floor_divide(x: Array, y: Array) -> Array:
     _require_divisor(y)
-    return jnp.where(y == 0, x / y, x // y) if is_inexact(x.dtype) else x // y
+    if not is_inexact(x.dtype):
+        return x // y
+    quotient = x // y
+    return jnp.where(y == 0, x / y, jnp.where(quotient == 0, jnp.copysign(0, x / y), quotient))
 
 
 @elementwise(aten.div.Tensor_mode, aten.div.Scalar_mode, can_fail=True)
@@ -105,7 +190,7 @@ def rounded_div(x: Array, y: Array, rounding_mode: str | None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(x, y)
     if is_inexact(x.dtype):
-        return jnp.trunc(x / y) if rounding_mode else x / y
+        return jnp.trunc(divide(x, y)) if rounding_mode else divide(x, y)
     _require_divisor(y)
     return lax.div(*jnp.broadcast_arrays(x, y))
 
@@ -119,8 +204,33 @@ def power(base: Any, exponent: Any, *, out: Any) -> Array:
             return lax.integer_pow(base, int(exponent.real))
         if exponent in (0.5, -0.5):
             return lax.sqrt(base) if exponent == 0.5 else lax.rsqrt(base)
-    exponent = cast(exponent, dtype)
     if is_inexact(dtype):
-        return jnp.power(base, exponent)
-    # A negative power truncates to 0, except of 1 and -1.
-    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, jnp.power(base, jnp.abs(exponent)))
+        return jnp.power(base, cast(exponent, dtype))
+    base = cast(base, np.uint8) if dtype == np.bool_ else base
+    if is_constant(exponent) and exponent >= 0:
+        return lax.integer_pow(base, int(exponent))
+    return _integer_power(*jnp.broadcast_arrays(base, cast(exponent, base.dtype)))
+
+
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """By squaring. `jnp.power` only reads six bits of the exponent."""
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, square, bits = state
+        return jnp.where(bits & 1, result * square, result), square * square, bits >> 1
+
+    # A negative power truncates to 0, except of 1 and -1, where its parity decides.
+    start = cast((exponent >= 0) | (jnp.abs(base) == 1), base.dtype)
+    bits = jnp.where(exponent < 0, exponent & 1, exponent)
+    return lax.while_loop(lambda state: state[2].any(), step, (start, base, bits))[0]
+
+
+@composite(aten.pow.Tensor_Scalar)
+def check_exponent(base: torch.Tensor, exponent: Number) -> Any:
+    if (
+        type(exponent) is int
+        and exponent < 0
+        and not (base.is_floating_point() or base.is_complex())
+    ):
+        raise RuntimeError("Integers to negative integer powers are not allowed.")
+    return NotImplemented

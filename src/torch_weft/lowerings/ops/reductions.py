@@ -1,11 +1,23 @@
 """Reductions over dimensions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from torch_weft.lowerings.dtypes import Array, Number, accumulation_dtype, cast, widen
+from torch_weft.lowerings.dtypes import (
+    Array,
+    Number,
+    accumulation_dtype,
+    cast,
+    is_complex,
+    is_float,
+    widen,
+)
+from torch_weft.lowerings.elementwise import divide
 from torch_weft.lowerings.table import aten, rule
 
 Dims = int | Sequence[int] | None
@@ -17,18 +29,84 @@ def axes(x: Array, dim: Dims) -> tuple[int, ...]:
     return tuple(d % x.ndim for d in dims) if x.ndim else ()
 
 
-def _accumulated(x: Array, out: Any) -> Array:
+def _count(x: Array, dim: Dims) -> int:
+    return math.prod(x.shape[axis] for axis in axes(x, dim))
+
+
+def accumulated(x: Array, out: Any) -> Array:
+    """`x` as the result's dtype holds it, in the dtype in which PyTorch adds it up."""
     return cast(cast(x, out.dtype), accumulation_dtype(out.dtype))
 
 
 @rule(aten.sum)
 def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
-    return _accumulated(x, out).sum(axes(x, dim), keepdims=keepdim)
+    return accumulated(x, out).sum(axes(x, dim), keepdims=keepdim)
 
 
 @rule(aten.mean)
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
-    return _accumulated(x, out).mean(axes(x, dim), keepdims=keepdim)
+    return divide(sum_(x, dim, keepdim, out=out), _count(x, dim))
+
+
+@rule(aten.nansum)
+def nansum(x: Array, dim: Dims, keepdim: bool, *, out: Any) -> Array:
+    return sum_(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), dim, keepdim, out=out)
+
+
+@rule(aten.prod)
+def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
+    return accumulated(x, out).prod(axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.count_nonzero)
+def count_nonzero(x: Array, dim: Dims) -> Array:
+    return cast(x, bool).sum(axes(x, dim))
+
+
+@rule(aten.trace)
+def trace(x: Array, *, out: Any) -> Array:
+    return sum_(jnp.diagonal(x), out=out)
+
+
+@rule(aten.logsumexp)
+def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: Any) -> Array:
+    x, over = accumulated(x, out), axes(x, dim)
+    peak = x.real.max(over, keepdims=True, initial=-jnp.inf)
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    result = lax.log(lax.exp(x - peak).sum(over, keepdims=True)) + peak
+    return result.reshape(out.shape)
+
+
+@rule(aten.var.correction)
+def var(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
+    x, over, count = widen(x), axes(x, dim), _count(x, dim)
+    if is_complex(x.dtype):
+        real, imag = (var(p, dim, correction=correction, keepdim=keepdim) for p in (x.real, x.imag))
+        return real + imag
+    # Measured from one of the elements, equal elements have a variance of exactly 0.
+    x = x - x[tuple(slice(1 if axis in over else None) for axis in range(x.ndim))]
+    x = x - x.sum(over, keepdims=True) / count
+    freedom = max(count - (1 if correction is None else correction), 0)
+    return divide((x * x).sum(over, keepdims=keepdim), freedom)
+
+
+@rule(aten.std.correction)
+def std(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
+    return jnp.sqrt(var(x, dim, correction=correction, keepdim=keepdim))
+
+
+@rule(aten.var_mean.correction)
+def var_mean(
+    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: Any
+) -> tuple[Array, Array]:
+    return var(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
+
+
+@rule(aten.std_mean.correction)
+def std_mean(
+    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: Any
+) -> tuple[Array, Array]:
+    return std(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
 
 
 @rule(aten.amax, aten.max.default)
@@ -39,6 +117,11 @@ def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
 @rule(aten.amin, aten.min.default)
 def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return x.min(axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.aminmax, aten._aminmax)
+def aminmax(x: Array, dim: Dims = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
 @rule(aten.argmax)
@@ -71,14 +154,45 @@ def all_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return cast(x, bool).all(() if dim == [] else axes(x, dim), keepdims=keepdim)
 
 
-@rule(aten.linalg_vector_norm)
-def vector_norm(x: Array, order: Number, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
-    size = jnp.abs(widen(x if dtype is None else cast(x, dtype)))
+@rule(aten.hash_tensor)
+def xor_sum(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: Any) -> Array:
+    wide = cast(x, np.float64 if is_float(x.dtype) else np.int64)
+    bits = lax.bitcast_convert_type(wide, np.uint64)
+    return lax.reduce_xor(bits, axes(x, dim)).reshape(out.shape)
+
+
+def _magnitudes(x: Array, dtype: Any) -> Array:
+    return jnp.abs(widen(x if dtype is None else cast(x, dtype)))
+
+
+@rule(aten.linalg_vector_norm, aten.norm)
+def vector_norm(
+    x: Array, order: Number, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Array:
+    size, order = _magnitudes(x, dtype), 2 if order is None else order
     over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
     if order == 0:
         return (size != 0).sum(**over)
-    if order in (jnp.inf, -jnp.inf):
-        return size.max(**over) if order > 0 else size.min(**over)
+    if order == jnp.inf:
+        return size.max(**over, initial=0)
+    if order == -jnp.inf:
+        return size.min(**over, initial=jnp.inf)
+    if _count(x, dim) == 1:  # its power might overflow
+        return size.sum(**over)
     if order == 2:
         return jnp.sqrt((size * size).sum(**over))
     return (size**order).sum(**over) ** (1 / order)
+
+
+if hasattr(aten, "linalg__powsum"):  # not in every supported PyTorch
+
+    @rule(aten.linalg__powsum)
+    def power_sum(x: Array, order: Number, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+        return (_magnitudes(x, dtype) ** order).sum(axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.renorm)
+def renorm(x: Array, order: Number, dim: int, limit: Number) -> Array:
+    others = [axis for axis in range(x.ndim) if axis != dim % x.ndim]
+    norm = vector_norm(x, order, others, keepdim=True)
+    return widen(x) * jnp.where(norm > limit, limit / (norm + 1e-7), 1)

@@ -1,9 +1,12 @@
 """Roots, exponentials, logarithms and trigonometry."""
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 
-from torch_weft.lowerings.elementwise import elementwise
+from torch_weft.lowerings.dtypes import Array, is_complex
+from torch_weft.lowerings.elementwise import divide, elementwise
 from torch_weft.lowerings.table import aten
 
 elementwise(aten.sqrt)(lax.sqrt)
@@ -16,5 +19,91 @@ elementwise(aten.sin)(lax.sin)
 elementwise(aten.cos)(lax.cos)
 elementwise(aten.tan)(lax.tan)
 elementwise(aten.tanh)(lax.tanh)
-elementwise(aten.erf)(lax.erf)
+elementwise(aten.sinh)(lax.sinh)
+elementwise(aten.cosh)(lax.cosh)
+elementwise(aten.asin)(lax.asin)
+elementwise(aten.acos)(lax.acos)
+elementwise(aten.atan)(lax.atan)
+elementwise(aten.asinh)(lax.asinh)
+elementwise(aten.acosh)(lax.acosh)
+elementwise(aten.atanh)(lax.atanh)
+elementwise(aten.hypot)(jnp.hypot)
 elementwise(aten.atan2)(jnp.arctan2)
+
+
+@elementwise(aten.exp2)
+def exp2(x: Array) -> Array:
+    # `lax.exp2` goes through `exp`, and misses the powers of two.
+    return lax.exp(x * math.log(2)) if is_complex(x.dtype) else jnp.power(2, x)
+
+
+def _logarithm(x: Array, base: int) -> Array:
+    """Exact at the powers of `base`, since programs take its floor or ceiling."""
+    estimate = lax.log(x) / math.log(base)
+    if is_complex(x.dtype):
+        return lax.complex(_logarithm(jnp.abs(x), base), jnp.angle(x) / math.log(base))
+    whole = jnp.round(estimate)
+    refined = whole + lax.log(divide(x, jnp.power(base, whole))) / math.log(base)
+    return jnp.where(jnp.isfinite(refined), refined, estimate)
+
+
+@elementwise(aten.log2)
+def log2(x: Array) -> Array:
+    return _logarithm(x, 2)
+
+
+@elementwise(aten.log10)
+def log10(x: Array) -> Array:
+    return _logarithm(x, 10)
+
+
+@elementwise(aten.logaddexp)
+def logaddexp(x: Array, y: Array) -> Array:
+    x_is_larger = (x.real > y.real) | jnp.isnan(x)
+    high, low = jnp.where(x_is_larger, x, y), jnp.where(x_is_larger, y, x)
+    are_same_infinity = jnp.isinf(high.real) & (high.real == low.real)
+    return jnp.where(are_same_infinity, high, high + lax.log1p(lax.exp(low - high)))
+
+
+elementwise(aten.logaddexp2)(jnp.logaddexp2)
+
+
+@elementwise(aten.sinc)
+def sinc(x: Array) -> Array:
+    return jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x))
+
+
+def _times_logarithm(x: Array, y: Array, logarithm: Array) -> Array:
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * logarithm)
+
+
+@elementwise(aten.xlogy)
+def xlogy(x: Array, y: Array) -> Array:
+    return _times_logarithm(x, y, lax.log(y))
+
+
+@elementwise(aten.special_xlog1py)
+def xlog1py(x: Array, y: Array) -> Array:
+    return _times_logarithm(x, y, lax.log1p(y))
+
+
+@elementwise(aten.special_entr)
+def entropy(x: Array) -> Array:
+    return jnp.where(x < 0, -jnp.inf, -xlogy(x, x))
+
+
+@elementwise(aten.logit)
+def logit(x: Array, eps: Array | None) -> Array:
+    if eps is not None:
+        clamped = jnp.where(x < eps, eps, jnp.where(x > 1 - eps, 1 - eps, x))
+        x = jnp.where(eps < 0, x, clamped)
+    return lax.log(x / (1 - x))
+
+
+@elementwise(aten.logit_backward)
+def logit_backward(grad: Array, x: Array, eps: Array | None) -> Array:
+    slope = grad / (x * (1 - x))
+    unclamped = jnp.where((x < 0) | (x > 1), jnp.nan, slope)
+    if eps is None:
+        return unclamped
+    return jnp.where(eps < 0, unclamped, jnp.where((x < eps) | (x > 1 - eps), 0, slope))

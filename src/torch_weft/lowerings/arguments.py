@@ -1,0 +1,30 @@
+"""Checks on scalar values, which are no part of a signature and so must run on every call."""
+
+import functools
+from typing import Any
+
+import torch
+
+from torch_weft.internals.torch_names import OpOverload, plain_kernels
+from torch_weft.lowerings.dtypes import Number
+from torch_weft.lowerings.table import aten
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def refuse_what_cpu_refuses(
+    op: OpOverload, self_dtype: torch.dtype | None, *args: Any, **kwargs: Any
+) -> None:
+    """Raise what `op` raises for a tiny CPU tensor of `self_dtype`, which is None for a factory."""
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        kwargs["generator"] = torch.Generator()  # not the user's
+    with plain_kernels():
+        if self_dtype is None:
+            op(*args, **kwargs, device="cpu")
+        else:
+            op(torch.empty(2, dtype=self_dtype, device="cpu"), *args, **kwargs)
+
+
+def refuse_overflow(value: Number, dtype: torch.dtype) -> None:
+    fits_any_dtype = type(value) is not complex and 0 <= value <= 127
+    if not fits_any_dtype:
+        refuse_what_cpu_refuses(aten.fill_.Scalar, dtype, value)
