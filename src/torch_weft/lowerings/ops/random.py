@@ -1,25 +1,30 @@
-"""The source of randomness, and the samplers built on it.
+"""The source of randomness: uniform numbers, and dropout. `samplers` builds on them.
 
-The stream is SplitMix64: element i is a hash of `stream + (i + 1) * GAMMA`. It is written once for
-XLA and once in PyTorch's integer operators, so that every speed draws the same numbers.
+The stream is SplitMix64: hash i is that of `stream + (i + 1) * GAMMA`, and gives one float64 or two
+narrower numbers. It is written once for XLA and once in PyTorch's integer operators, so that every
+speed draws the same numbers.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
 
-from torch_weft.lowerings.dtypes import Array, Number, cast
-from torch_weft.lowerings.table import aten, composite, rule
+from torch_weft.lowerings.arguments import refuse_what_cpu_refuses
+from torch_weft.lowerings.dtypes import Array, Number, cast, widen
+from torch_weft.lowerings.elementwise import elementwise
+from torch_weft.lowerings.table import aten, rule
 
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _LAST_SHIFT = 31
-_CPU_CHUNK = 1 << 16  # elements: two int64 arrays of them stay in the cache
+_CPU_CHUNK = 1 << 15  # hashes: three arrays of them stay in the cache
 
 
 def as_signed(value: int) -> int:
@@ -33,55 +38,79 @@ def mix(state: Any, constant: Any = lambda value: value) -> Any:
     return state ^ (state >> constant(_LAST_SHIFT))
 
 
-def random_bits(shape: Sequence[int], stream: Number) -> Array:
+def hashes(index: Array | int, stream: Number) -> Array:
     start = cast(cast(stream, np.int64), np.uint64)
-    counts = lax.iota(np.uint64, math.prod(shape)).reshape(shape) + np.uint64(1)
-    return mix(start + counts * np.uint64(GAMMA), np.uint64)
+    return mix(start + (cast(index, np.uint64) + np.uint64(1)) * np.uint64(GAMMA), np.uint64)
 
 
 def jax_key(stream: Number) -> Array:
-    """For samplers that need an unknown number of draws."""
-    words = lax.bitcast_convert_type(random_bits((), stream), np.uint32)
+    """For JAX's own samplers."""
+    words = lax.bitcast_convert_type(hashes(0, stream), np.uint32)
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def _digits(dtype: Any) -> int:
-    """The bits of precision: a uniform number is a multiple of 2 ** -digits."""
-    return 1 - round(math.log2(float(dtype.eps)))
+def precision(info: Any) -> int:
+    """The significant bits of the type that a `finfo` describes."""
+    return 1 - round(math.log2(float(info.eps)))
+
+
+def uniform(shape: Sequence[int], dtype: Any, stream: Number) -> Array:
+    """Multiples of 2 ** -precision in [0, 1), as float32 or float64."""
+    digits = precision(jnp.finfo(dtype))
+    index = lax.iota(np.uint64, math.prod(shape)).reshape(shape)
+    if digits > 32:
+        bits = cast(hashes(index, stream), np.int64)
+    else:
+        one = np.uint64(1)
+        bits = cast(hashes(index >> one, stream) >> (index & one) * np.uint64(32), np.int32)
+    return cast(bits & (1 << digits) - 1, np.float64 if digits > 32 else np.float32) * 2.0**-digits
+
+
+def _hash_steps(count: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(1, count + 1, device=device).mul_(as_signed(GAMMA))
+
+
+_cpu_steps = functools.cache(functools.partial(_hash_steps, _CPU_CHUNK, torch.device("cpu")))
 
 
 def _uniform_with_torch(size: Sequence[int], *, stream: int, **options: Any) -> torch.Tensor:
     result = torch.empty(size, dtype=options.get("dtype"), device=options["device"])
-    digits = _digits(torch.finfo(result.dtype))
+    digits = precision(torch.finfo(result.dtype))
     flat = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
-    chunk = max(min(_CPU_CHUNK, len(flat)) if flat.is_cpu else len(flat), 1)
-    steps = torch.arange(1, chunk + 1, device=flat.device).mul_(as_signed(GAMMA))
-    for start in range(0, len(flat), chunk):
-        part = flat[start : start + chunk]
-        state = steps[: len(part)] + as_signed(stream + start * GAMMA)
+    word, per_hash = (torch.int64, 1) if digits > 32 else (torch.int32, 2)
+    steps = _cpu_steps() if flat.is_cpu else _hash_steps(len(flat) // per_hash + 1, flat.device)
+    for number, part in enumerate(flat.split(len(steps) * per_hash)):
+        start = as_signed(stream + number * len(steps) * GAMMA)
+        state = steps[: -(-len(part) // per_hash)] + start
         for shift, factor in _ROUNDS:
-            state.bitwise_xor_(_shift_right(state, shift)).mul_(as_signed(factor))
-        if digits > _LAST_SHIFT:  # the last round leaves the top bits as they are
-            state.bitwise_xor_(_shift_right(state, _LAST_SHIFT))
-        part.copy_(_shift_right(state, 64 - digits)).mul_(2.0**-digits)
-    return result
+            _xor_shift_(state, shift).mul_(as_signed(factor))
+        words = _xor_shift_(state, _LAST_SHIFT).view(word)[: len(part)]
+        part.copy_(words.bitwise_and_((1 << digits) - 1))
+    return result.mul_(2.0**-digits)
 
 
-def _shift_right(state: torch.Tensor, shift: int) -> torch.Tensor:
-    return (state >> shift).bitwise_and_((1 << 64 - shift) - 1)
+def _xor_shift_(state: torch.Tensor, shift: int) -> torch.Tensor:
+    return state.bitwise_xor_((state >> shift).bitwise_and_((1 << 64 - shift) - 1))
 
 
-@rule(aten.rand.default, aten.rand.generator, is_random=True, torch_kernel=_uniform_with_torch)
-def uniform(size: Sequence[int], *, out: Any, stream: Number) -> Array:
-    real = jax.dtypes.finfo(out.dtype)
-    digits = _digits(real)
-    is_pair = real.dtype != out.dtype
-    bits = random_bits((*size, 2) if is_pair else size, stream) >> np.uint64(64 - digits)
-    if digits < 32:
-        numbers = cast(cast(bits, np.int32), np.float32) * 2.0**-digits
-    else:
-        numbers = cast(cast(bits, np.int64), np.float64) * 2.0**-digits
-    return lax.complex(numbers[..., 0], numbers[..., 1]) if is_pair else numbers
+def _infer_rand(size: Sequence[int], *, dtype: Any = None, **_: Any) -> torch.Tensor:
+    refuse_what_cpu_refuses(aten.rand.generator, None, (1,), dtype=dtype)
+    return torch.empty(size, dtype=dtype, device="meta")
+
+
+@rule(
+    aten.rand.default,
+    aten.rand.generator,
+    is_random=True,
+    torch_kernel=_uniform_with_torch,
+    infer=_infer_rand,
+)
+def rand(size: Sequence[int], *, out: Any, stream: Number) -> Array:
+    real = jnp.finfo(out.dtype).dtype
+    if real == out.dtype:
+        return uniform(size, real, stream)
+    pairs = uniform((*size, 2), real, stream)
+    return lax.complex(pairs[..., 0], pairs[..., 1])
 
 
 def draw(like: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
@@ -90,26 +119,24 @@ def draw(like: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
     return torch.rand(like.shape, dtype=dtype, device=like.device, generator=generator)
 
 
-@composite(aten.bernoulli_.float, aten.bernoulli_.Tensor)
-def bernoulli_(x: torch.Tensor, p: Any, generator: Any) -> torch.Tensor:
-    return x.copy_(draw(x, generator) < p)
+def _dropout_with_torch(
+    x: torch.Tensor, p: float, train: bool | None, *, stream: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    p = 0.0 if train is False else p
+    numbers = _uniform_with_torch(x.shape, stream=stream, dtype=torch.float32, device=x.device)
+    keep = numbers.ge_(p).to(x.dtype)  # a product with a bool tensor is not vectorized
+    return (x * keep).mul_(1 / (1 - p) if p < 1 else 0), numbers.bool()
 
 
-@composite(aten.uniform_.default)
-def uniform_(x: torch.Tensor, low: float, high: float, generator: Any) -> torch.Tensor:
-    unit = torch.rand(x.shape, dtype=x.dtype, device=x.device, generator=generator)
-    return x.copy_(unit * (high - low) + low)
+@rule(aten.native_dropout, varying=("p",), is_random=True, torch_kernel=_dropout_with_torch)
+def dropout(x: Array, p: Number, train: bool | None, *, stream: Number) -> tuple[Array, Array]:
+    x, p = widen(x), cast(0.0 if train is False else p, np.float64)
+    keep = uniform(x.shape, np.float32, stream) >= cast(p, np.float32)
+    return dropout_backward(
+        x, cast(keep, x.dtype), cast(jnp.where(p < 1, 1 / (1 - p), 0), x.dtype)
+    ), keep
 
 
-@composite(aten.normal_.default)
-def normal_(x: torch.Tensor, mean: float, std: float, generator: Any) -> torch.Tensor:
-    radius = (-2 * torch.log1p(-draw(x, generator))).sqrt()
-    return x.copy_(radius * torch.cos(2 * math.pi * draw(x, generator)) * std + mean)
-
-
-@composite(aten.native_dropout)
-def dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    keep = draw(x, None) >= p
-    return x * keep * (1 / (1 - p) if p < 1 else 0.0), keep
+@elementwise(aten.native_dropout_backward)
+def dropout_backward(grad: Array, keep: Array, scale: Array) -> Array:
+    return grad * keep * scale

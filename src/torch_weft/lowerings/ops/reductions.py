@@ -63,11 +63,6 @@ def count_nonzero(x: Array, dim: Dims) -> Array:
     return cast(x, bool).sum(axes(x, dim))
 
 
-@rule(aten.trace)
-def trace(x: Array, *, out: Any) -> Array:
-    return sum_(jnp.diagonal(x), out=out)
-
-
 @rule(aten.logsumexp)
 def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: Any) -> Array:
     x, over = accumulated(x, out), axes(x, dim)
