@@ -9,20 +9,19 @@ from typing import Any
 import torch
 
 from torch_weft.device.fallback import run_on_cpu
-from torch_weft.device.inference import is_small, probe
+from torch_weft.device.inference import Layouts, example_layouts, patterned_on
 from torch_weft.device.operands import wrong_device
+from torch_weft.device.probing import Operand, Question
 from torch_weft.device.signatures import tensors_in
 from torch_weft.device.tensors import DEVICE, is_weft
 from torch_weft.graph.layout import Layout, layout_of
-from torch_weft.internals.torch_names import OpOverload, plain_kernels, pytree, schema
+from torch_weft.internals.torch_names import OpOverload, pytree, schema
 from torch_weft.lowerings import schemas
 from torch_weft.lowerings.table import UNPROBED
 
 Kernel = Callable[..., Any]
 
 _MAX_NESTING = 4
-_MAX_REMEMBERED = 4096
-_remembered: dict[str, list[Layout | None] | None] = {}
 
 
 class _Nesting(threading.local):
@@ -62,21 +61,20 @@ def composite_kernel(op: OpOverload, function: Kernel) -> Kernel:
             return run_on_cpu(op, *args, **kwargs)
         if not is_functional:
             return args[0] if schemas.returns_self(op) else returned
-        taken = {id(t.untyped_storage()) for t in tensors_in(args, kwargs) if not t.is_sparse}
+        taken = {id(t.untyped_storage()) for t in tensors_in(args, kwargs) if _is_plain(t)}
         results, structure = pytree.tree_flatten(returned)
-        wanted = layouts if layouts and len(layouts) == len(results) else [None] * len(results)
+        wanted = layouts if len(layouts) == len(results) else [None] * len(results)
         owned = [_owned(*pair, taken) for pair in zip(results, wanted, strict=True)]
         return pytree.tree_unflatten(owned, structure)
 
     return kernel
 
 
-def _owned(result: Any, layout: Layout | None, taken: set[int]) -> Any:
-    if not isinstance(result, torch.Tensor) or result.is_sparse or not is_weft(result):
+def _owned(result: Any, example: Layout | None, taken: set[int]) -> Any:
+    if not isinstance(result, torch.Tensor) or not _is_plain(result):
         return result
     actual = layout_of(result)
-    if layout is None or (layout.shape, layout.dtype) != (actual.shape, actual.dtype):
-        layout = actual.packed
+    layout = patterned_on(example, actual)
     is_alias = id(result.untyped_storage()) in taken or result.is_conj() or result.is_neg()
     if is_alias or layout is not actual or result.storage_offset():
         blank = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=DEVICE)
@@ -85,47 +83,24 @@ def _owned(result: Any, layout: Layout | None, taken: set[int]) -> Any:
     return result
 
 
-def _cpu_layouts(
-    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Layout | None] | None:
-    """For a small call, the layouts of the CPU's results; raises what the CPU would."""
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return is_weft(tensor) and tensor.layout == torch.strided
+
+
+def _cpu_layouts(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layouts:
+    """The layouts of the CPU's results, if it can be asked. Raises what the CPU would."""
     tensors = tensors_in(args, kwargs)
-    layouts = [layout_of(tensor) for tensor in tensors if is_weft(tensor) and not tensor.is_sparse]
-    if op in UNPROBED or not layouts or len(layouts) < len(tensors) or not is_small(layouts):
-        return None
+    if op in UNPROBED or not tensors or not all(map(_is_plain, tensors)):
+        return ()
+    # An operator that writes may refuse arguments that overlap.
+    memories = [id(t.untyped_storage()) for t in tensors] if schema(op).is_mutable else []
 
-    def substitute(stand_ins: Sequence[Any]) -> Any:
-        supply = iter(stand_ins)
+    def operand_for(tensor: torch.Tensor) -> Operand:
+        if memories and memories.count(memory := id(tensor.untyped_storage())) > 1:
+            return Operand(layout_of(tensor), memories.index(memory), int(tensor.storage_offset()))
+        return Operand(layout_of(tensor))
 
-        def swap(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [swap(item) for item in value]
-            if isinstance(value, torch.Tensor):
-                return next(supply)
-            if isinstance(value, torch.device):
-                return torch.device("cpu")
-            return None if isinstance(value, torch.Generator) else value
-
-        return swap(args), {name: swap(value) for name, value in kwargs.items()}
-
-    def run(stand_ins: list[torch.Tensor]) -> Any:
-        cpu_args, cpu_kwargs = substitute(stand_ins)
-        return op(*cpu_args, **cpu_kwargs)
-
-    key = f"{op}{substitute(layouts)}"
-    if key not in _remembered:
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        with plain_kernels(), warnings.catch_warnings(action="ignore"):
-            returned = probe(layouts, run, is_random)
-        if len(_remembered) >= _MAX_REMEMBERED:
-            _remembered.clear()
-        _remembered[key] = [
-            layout_of(leaf).packed
-            if isinstance(leaf, torch.Tensor) and not leaf.is_sparse
-            else None
-            for leaf in pytree.tree_leaves(returned)
-        ]
-    return _remembered[key]
+    return example_layouts(Question.about(op, args, kwargs, operand_for))
 
 
 def in_place_kernel(op: OpOverload, functional: Kernel) -> Kernel:

@@ -1,10 +1,12 @@
 """Finds the layouts of an operator's results, and its errors, without running it on real data.
 
-Meta kernels accept much that the CPU refuses, and differ from it in strides and dtypes. So a small
-call is put to the CPU kernel itself, on made-up data. A large one goes to the meta kernel, and a
-shrunken copy of it to the CPU kernel for the errors that only concern dtypes.
+Meta kernels accept much that the CPU refuses, and differ from it in strides, dtypes and types of
+exception. So a small call is put to the CPU kernel itself, on made-up data. A large one goes to the
+meta kernel, and a miniature of it to the CPU kernel. Only where those two disagree, which as a rule
+means that the call is wrong, does the CPU kernel get the call at its true size.
 """
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,40 +14,40 @@ from typing import Any
 
 import torch
 
-from torch_weft.graph.layout import Layout, layout_of, row_major
+from torch_weft.device.probing import Operand, Question, reshaped_like
+from torch_weft.graph.layout import Layout, layout_for, layout_of
 from torch_weft.graph.nodes import Call, Scalar
-from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.internals.torch_names import plain_kernels, pytree
 from torch_weft.lowerings.dtypes import numpy_dtype
 from torch_weft.lowerings.table import Rule
 from torch_weft.runtime.interpreter import fresh_results
 
 MAX_PROBE_ELEMENTS = 1 << 16
-_CPU, _META = torch.device("cpu"), torch.device("meta")
+_MAX_MINIATURE_ELEMENTS = 1 << 18
+_MAX_TRUE_SIZE_ELEMENTS = 1 << 24
 _ABOUT_DTYPES = re.compile(
     r"dtype|scalar type|not implemented for|result type|\btensors? type", re.I
 )
 
+Layouts = Sequence[Layout | None]
+Kernel = Callable[..., Any]
+
 
 def infer_outputs(call: Call, rule: Rule, scalars: Sequence[Scalar]) -> tuple[Layout | None, ...]:
-    def run(function: Any, tensors: list[torch.Tensor], device: torch.device) -> Any:
-        args, kwargs = call.bind(tensors, scalars)
-        return function(*args, **(kwargs | {"device": device} if "device" in kwargs else kwargs))
-
+    """For an operator with a rule."""
+    question = Question.about(call.op, *call.bind(map(Operand, call.inputs), scalars))  # type: ignore[arg-type]
     with plain_kernels():
-        may_probe = rule.probe and bool(call.inputs)
-        if may_probe and is_small(call.inputs):
-            returned = probe(
-                call.inputs, lambda tensors: run(call.op, tensors, _CPU), rule.is_random
-            )
+        if rule.probe and call.inputs and question.elements <= MAX_PROBE_ELEMENTS:
+            returned = question.ask_cpu()
             if returned is not NotImplemented:
                 return layouts_from(call, returned)
-        tensors = [_stand_in(layout, None) for layout in call.inputs]
-        returned = run(rule.infer or call.op, tensors, _META)
-        if may_probe:
-            _check_dtypes(call, lambda tensors: run(call.op, tensors, _CPU), rule.is_random)
-        if not rule.overwrites or len(call.inputs) > 1:
-            refuse_broadcast_destinations(call)
-        return layouts_from(call, returned)
+        if rule.probe:
+            layouts = _checked_meta_layouts(call, question, rule.infer)
+        else:
+            layouts = layouts_from(call, question.ask_meta(rule.infer))
+    if not rule.overwrites or len(call.inputs) > 1:
+        refuse_broadcast_destinations(call)
+    return layouts
 
 
 def layouts_from(call: Call, returned: Any) -> tuple[Layout | None, ...]:
@@ -55,54 +57,111 @@ def layouts_from(call: Call, returned: Any) -> tuple[Layout | None, ...]:
     return (*fresh, *(call.inputs[index].packed for index in call.written))
 
 
-def is_small(layouts: Sequence[Layout]) -> bool:
-    return sum(max(layout.numel, layout.span) for layout in layouts) <= MAX_PROBE_ELEMENTS
-
-
-def probe(
-    layouts: Sequence[Layout], run: Callable[[list[torch.Tensor]], Any], is_random: bool = False
-) -> Any:
-    """What the CPU kernel returns or raises. NotImplemented if that says nothing about the call."""
-    state = torch.get_rng_state() if is_random else None
-    errors = []
+def _checked_meta_layouts(
+    call: Call, question: Question, infer: Kernel | None
+) -> tuple[Layout | None, ...]:
     try:
-        # Zeros are safe as indices and ones as divisors: only an error that both give is real.
-        for integer in (0, 1):
-            try:
-                return run([_stand_in(layout, integer) for layout in layouts])
-            except torch.linalg.LinAlgError:
-                return NotImplemented
-            except Exception as error:
-                if "with arguments from the 'CPU' backend" in str(error):
-                    return NotImplemented
-                errors.append(error)
-    finally:
-        if state is not None:
-            torch.set_rng_state(state)
-    raise errors[0]
-
-
-def _stand_in(layout: Layout, integer: int | None) -> torch.Tensor:
-    """A CPU tensor of ones (or of `integer`, if its dtype is one), or a meta tensor for None."""
-    if integer is None:
-        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_META)
-    value = 1 if layout.dtype.is_floating_point or layout.dtype.is_complex else integer
-    memory = torch.full((layout.span,), value, dtype=layout.dtype, device=_CPU)
-    return memory.as_strided(layout.shape, layout.strides)
-
-
-def _check_dtypes(call: Call, run: Callable[[list[torch.Tensor]], Any], is_random: bool) -> None:
-    shrunken = [
-        row_major([min(n, 2) for n in layout.shape], layout.dtype) for layout in call.inputs
-    ]
-    if any(type(arg) is list and any(type(n) is int and n > 64 for n in arg) for arg in call.args):
-        return  # a size among the arguments no longer fits the tensors
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            probe(shrunken, run, is_random)
+        returned = question.ask_meta(infer)
     except Exception as error:
-        if isinstance(error, NotImplementedError) or _ABOUT_DTYPES.search(str(error)):
-            raise
+        complaint = error
+    else:
+        layouts = layouts_from(call, returned)
+        if not call.inputs:  # a factory has no miniature, and is as large as its results
+            is_small = sum(layout.numel for layout in layouts if layout) <= MAX_PROBE_ELEMENTS
+            returned = question.ask_cpu() if is_small else NotImplemented
+            return layouts if returned is NotImplemented else layouts_from(call, returned)
+        return _corrected(call, question, layouts, _example_results(question, infer), infer)
+    returned = _ask_at_true_size(question)
+    if returned is NotImplemented:
+        raise complaint
+    return layouts_from(call, returned)
+
+
+def _corrected(
+    call: Call, question: Question, layouts: Layouts, returned: Any, infer: Kernel | None
+) -> tuple[Layout | None, ...]:
+    """The meta kernel's layouts, with what the CPU returned for the miniature."""
+    if returned is NotImplemented or infer is not None:
+        return tuple(layouts)
+    fresh = len(layouts) - len(call.written)
+    examples = layouts_from(call, returned)
+
+    def kinds(found: Layouts) -> list[Any]:
+        return [layout and (len(layout.shape), not layout.numel) for layout in found]
+
+    if kinds(examples) != kinds(layouts):
+        returned = _ask_at_true_size(question)
+        return tuple(layouts) if returned is NotImplemented else layouts_from(call, returned)
+    pairs = zip(layouts[:fresh], examples, strict=False)
+    return (*(layout and patterned_on(x, layout) for layout, x in pairs), *layouts[fresh:])
+
+
+def patterned_on(example: Layout | None, layout: Layout) -> Layout:
+    """`layout`, with the dtype and the order of dimensions that the CPU gave to a similar call."""
+    if example is None or len(example.shape) != len(layout.shape):
+        return layout.packed
+    if example.shape == layout.shape:
+        return example
+    if [n > 1 for n in example.shape] == [n > 1 for n in layout.shape]:
+        return reshaped_like(example, layout.shape)
+    return layout_for(layout.shape, layout.packed.strides, example.dtype)
+
+
+def example_layouts(question: Question) -> Layouts:
+    """For any other operator: the CPU's results for this call or a miniature. Raises its errors."""
+    return _example_layouts(question, MAX_PROBE_ELEMENTS, torch.get_default_dtype())
+
+
+@functools.lru_cache(maxsize=4096)
+def _example_layouts(question: Question, limit: int, default_dtype: torch.dtype) -> Layouts:
+    with plain_kernels(), warnings.catch_warnings(action="ignore"):
+        returned = question.ask_cpu() if question.elements <= limit else _example_results(question)
+    return [
+        layout_of(x).packed if isinstance(x, torch.Tensor) and x.layout == torch.strided else None
+        for x in pytree.tree_leaves(returned)
+    ]
+
+
+def _example_results(question: Question, infer: Kernel | None = None) -> Any:
+    """What the CPU returns for a miniature of a large call, or NotImplemented."""
+    miniature = question.miniature()
+    if miniature is None or miniature.elements > _MAX_MINIATURE_ELEMENTS:
+        return NotImplemented
+
+    def is_broken_by_shrinking() -> bool:
+        return not _meta_accepts(miniature, infer) and _meta_accepts(question, infer)
+
+    with warnings.catch_warnings(action="ignore"):
+        # Some CPU kernels trust the sizes that they are told, and would read out of bounds.
+        if miniature.has_sizes and is_broken_by_shrinking():
+            return NotImplemented
+        try:
+            return miniature.ask_cpu()
+        except Exception as error:
+            complaint = error
+        if is_broken_by_shrinking():
+            return NotImplemented
+    is_about_dtypes = isinstance(complaint, NotImplementedError) or _ABOUT_DTYPES.search(
+        str(complaint)
+    )
+    if is_about_dtypes and question.elements > _MAX_TRUE_SIZE_ELEMENTS:
+        raise complaint
+    return _ask_at_true_size(question)
+
+
+def _meta_accepts(question: Question, infer: Kernel | None) -> bool:
+    try:
+        question.ask_meta(infer)
+    except Exception:
+        return False
+    return True
+
+
+def _ask_at_true_size(question: Question) -> Any:
+    if question.elements > _MAX_TRUE_SIZE_ELEMENTS:
+        return NotImplemented
+    with warnings.catch_warnings(action="ignore"):
+        return question.ask_cpu()
 
 
 def refuse_broadcast_destinations(call: Call) -> None:
