@@ -124,6 +124,8 @@ def _example_layouts(question: Question, limit: int, default_dtype: torch.dtype)
 
 def _example_results(question: Question, infer: Kernel | None = None) -> Any:
     """What the CPU returns for a miniature of a large call, or NotImplemented."""
+    if question.has_partial_overlap:
+        return _ask_at_true_size(question)
     miniature = question.miniature()
     if miniature is None or miniature.elements > _MAX_MINIATURE_ELEMENTS:
         return NotImplemented

@@ -1,6 +1,7 @@
 """Puts a call to PyTorch's CPU or meta kernel, with made-up data in place of its tensors."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,15 @@ class Question:
     def has_sizes(self) -> bool:
         return any(type(v) is tuple and int in map(type, v) for v in self.values)
 
+    @property
+    def has_partial_overlap(self) -> bool:
+        """A miniature cannot show this: it shares memory only between equal operands."""
+        dense = {x for x in self.operands() if x.memory is not None and x.layout.is_dense}
+        return any(
+            a.memory == b.memory and a.offset <= b.offset < a.offset + a.layout.span
+            for a, b in itertools.permutations(dense, 2)
+        )
+
     def ask_meta(self, kernel: Callable[..., Any] | None = None) -> Any:
         def stand_in(operand: Operand) -> torch.Tensor:
             layout = operand.layout
@@ -98,18 +108,22 @@ class Question:
 
     def _cpu_stand_ins(self, integer: int) -> Callable[[Operand], torch.Tensor]:
         """Tensors of ones, or of `integer` where the dtype is not a floating one."""
-        shared: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+        def filled(size: int, dtype: torch.dtype) -> torch.Tensor:
+            value = 1 if dtype.is_floating_point or dtype.is_complex else integer
+            return torch.full((size,), value, dtype=dtype, device=_CPU)
+
+        memories: dict[tuple[Any, ...], torch.Tensor] = {}
+        sharers: dict[Operand, torch.Tensor] = {}
 
         def stand_in(operand: Operand) -> torch.Tensor:
-            layout, dtype = operand.layout, operand.layout.dtype
-            value = 1 if dtype.is_floating_point or dtype.is_complex else integer
-            if operand.memory is None:
-                memory = torch.full((layout.span,), value, dtype=dtype, device=_CPU)
-            elif (key := (operand.memory, dtype)) in shared:
-                memory = shared[key]
-            else:
-                memory = shared[key] = torch.full((self.elements,), value, dtype=dtype, device=_CPU)
-            return memory.as_strided(layout.shape, layout.strides, operand.offset)
+            layout, memory, offset = operand
+            if memory is None:
+                return filled(layout.span, layout.dtype).as_strided(layout.shape, layout.strides)
+            if (key := (memory, layout.dtype)) not in memories:
+                memories[key] = filled(self.elements, layout.dtype)
+            view = memories[key].as_strided(layout.shape, layout.strides, offset)
+            return sharers.setdefault(operand, view)
 
         return stand_in
 
@@ -142,7 +156,8 @@ class Question:
         def shrunk(value: Any, is_size: bool) -> Any:
             if type(value) is Operand:
                 shape = [smaller.get(n, n) for n in value.layout.shape]
-                return Operand(reshaped_like(value.layout, shape))
+                memory = None if value.memory is None else hash(value)
+                return Operand(reshaped_like(value.layout, shape), memory)
             if type(value) is tuple:
                 return tuple(shrunk(item, is_size) for item in value)
             if not is_size or type(value) is not int:
