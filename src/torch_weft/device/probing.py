@@ -181,7 +181,7 @@ def reshaped_like(layout: Layout, shape: Sequence[int]) -> Layout:
     if layout.is_row_major:
         return layout_for(shape, row_major_strides(shape), layout.dtype)
     strides, step = [0] * len(shape), 1
-    for dim in sorted(reversed(range(len(shape))), key=lambda d: (layout.strides[d], shape[d] > 1)):
+    for dim in sorted(range(len(shape)), key=lambda d: (layout.strides[d], shape[d] > 1, -d)):
         if layout.strides[dim]:
             strides[dim], step = step, step * max(shape[dim], 1)
     return layout_for(shape, strides, layout.dtype)
