@@ -6,9 +6,10 @@ gradient reads through the transposed table, so that nothing here scatters.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -107,3 +108,8 @@ def pull_back_taps(grad: Array, maps: Sequence[Taps], input_shape: Sequence[int]
     for axis, taps in enumerate(maps, grad.ndim - len(maps)):
         grad = taps.transposed(input_shape[axis]).apply(grad, axis)
     return grad
+
+
+def pull_back(function: Callable[[Array], Array], input_shape: Sequence[int], grad: Array) -> Array:
+    """The gradient of any linear function."""
+    return jax.vjp(function, jnp.zeros(input_shape, grad.dtype))[1](grad)[0]

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from jax import lax
 
+from torch_weft.internals.memory_formats import suggest_memory_format
 from torch_weft.lowerings.context import target
 from torch_weft.lowerings.dtypes import Array, cast, widen
 from torch_weft.lowerings.ops.matmul import precision
 from torch_weft.lowerings.table import aten, composite, rule
+from torch_weft.lowerings.windows import per_axis
 
 Ints = Sequence[int]
 
@@ -27,8 +30,7 @@ def _convolve(
 ) -> Array:
     rank = x.ndim - 2
     stride, padding, dilation, output_padding = (
-        list(values) * (rank // len(values))
-        for values in (stride, padding, dilation, output_padding)
+        per_axis(values, rank) for values in (stride, padding, dilation, output_padding)
     )
     pads, spread = [(p, p) for p in padding], [1] * rank
     if transposed:
@@ -56,12 +58,10 @@ def _for_kernel(x: Array) -> Array:
 
 def _like_cpu(x: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     """The CPU keeps channels last if either operand has them last; the meta kernel does not."""
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
-    if layout and any(
-        t.is_contiguous(memory_format=layout) > t.is_contiguous() for t in (x, weight)
-    ):
-        return result.contiguous(memory_format=layout)
-    return result.contiguous()
+    formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+    if x.ndim == 5 and x.dtype == torch.float64:  # only oneDNN has that format in three dimensions
+        formats.clear()
+    return torch.empty_like(result, memory_format=next(iter(formats), torch.contiguous_format))
 
 
 def _infer(x: torch.Tensor, weight: torch.Tensor, bias: Any, *geometry: Any) -> torch.Tensor:
@@ -79,7 +79,9 @@ def _infer_backward(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *
 
 
 @rule(aten.convolution.default, infer=_infer)
-def convolution(x: Array, weight: Array, bias: Array | None, *geometry: Any) -> Array:
+def convolution(x: Array, weight: Array, bias: Array | None, *geometry: Any, out: Any) -> Array:
+    if not (x.size and weight.size):
+        return jnp.zeros(out.shape)
     result = widen(_convolve(_for_kernel(x), _for_kernel(weight), *geometry))
     return result if bias is None else result + widen(bias).reshape(-1, *[1] * (x.ndim - 2))
 
@@ -89,6 +91,8 @@ def convolution_backward(
     grad: Array, x: Array, weight: Array, bias_sizes: Any, *rest: Any
 ) -> tuple[Array, ...]:
     *geometry, _output_mask = rest  # XLA drops the gradients that are not asked for
+    if not (x.size and weight.size):
+        return jnp.zeros_like(x), jnp.zeros_like(weight), jnp.zeros(bias_sizes or ())
     x, weight = _for_kernel(x), _for_kernel(weight)
     _, pull_back = jax.vjp(lambda x, weight: _convolve(x, weight, *geometry), x, weight)
     return *pull_back(cast(grad, x.dtype)), widen(grad).sum((0, *range(2, grad.ndim)))
