@@ -15,7 +15,11 @@ import os
 import re
 from pathlib import Path
 
+# Most of the time goes to XLA. JAX's cache is keyed by the lowered program, so it stays valid while
+# rules are edited, and suites that lower to the same programs share them.
 os.environ["WEFT_DISK_CACHE"] = "0"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.expanduser("~/.cache/weft-conformance"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import torch
 
@@ -27,7 +31,7 @@ from tests.helpers import ROOT
 
 
 def parse_arguments():
-    suites = "\n".join(f"  {n:16} {s.about} ({s.samples} samples)" for n, s in SUITES.items())
+    suites = "\n".join(f"  {n:16} {s} ({s.samples} samples)" for n, s in SUITES.items())
     parser = argparse.ArgumentParser(
         prog="python -m tests.conformance",
         description=__doc__,

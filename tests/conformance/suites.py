@@ -20,9 +20,17 @@ class Suite:
     as_if_large: bool = False
     rehearse: bool = False  # run once beforehand: "auto" only records calls that it has met
 
+    def __str__(self):
+        return self.about + ", by the path of large tensors" * self.as_if_large
+
 
 def _forward(dtype, samples=4, **more):
-    return Suite("forward", functools.partial(cases.forward, dtype=dtype), samples, **more)
+    return Suite(
+        f"forward, in {str(dtype).removeprefix('torch.')}",
+        functools.partial(cases.forward, dtype=dtype),
+        samples,
+        **more,
+    )
 
 
 _AUTO = {"mode": "auto"}
@@ -45,7 +53,7 @@ SUITES = {
     "xla-interpreter": Suite(
         'interpreter="xla"', cases.forward, 2, options=_AUTO | {"interpreter": "xla"}
     ),
-    "meta": Suite("forward, as large tensors go", cases.forward, 4, as_if_large=True),
-    "meta-gradients": Suite("backward, as large tensors go", cases.gradients, 2, as_if_large=True),
-    "meta-errors": Suite("errors, as large tensors go", cases.errors, 1000, 95, as_if_large=True),
+    "meta": _forward(torch.bfloat16, as_if_large=True),
+    "meta-gradients": Suite("backward, in float64", cases.gradients, 4, as_if_large=True),
+    "meta-errors": Suite("the same exception type", cases.errors, 1000, 95, as_if_large=True),
 }

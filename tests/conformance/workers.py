@@ -1,6 +1,7 @@
 """Checks entries in forked processes, so that a crash or a hang costs one entry."""
 
 import collections
+import gc
 import multiprocessing
 import multiprocessing.connection
 import signal
@@ -14,6 +15,7 @@ _ENTRIES_PER_PROCESS = 400  # XLA keeps some memory for each program that it has
 
 
 def _serve(connection):
+    gc.freeze()  # or each collection would walk the whole database
     while job := connection.recv():
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_ENTRY)
         signal.alarm(_SECONDS_PER_ENTRY)
