@@ -85,9 +85,9 @@ class _Exporter:
             graph, scalars, *_ = tape.segment([])
         finally:
             engine.on_forced_cut, engine.countdown = None, 0
-        graph = graph._replace(outputs=ends)
         state = [entry for entry in tape.inputs if entry.slot not in slots]
-        self._refuse_changes(state)
+        writes = _undo_writes(state)
+        graph = graph._replace(outputs=(*ends, *writes))
         _refuse_draws(graph)
         used = {operand for slot in graph.needed() for operand in graph.operands[slot]}
         state = [entry for entry in state if entry.slot in used]
@@ -96,6 +96,8 @@ class _Exporter:
         def body(*arrays: jax.Array) -> Any:
             values = dict(zip(slots, arrays, strict=True))
             checks = evaluate(graph, values, scalars, {}, current_target())
+            # Batch norm in eval mode writes back the very array that it read.
+            self._refuse_changes([e for end, e in writes.items() if values[end] is not values.get(e.slot)])
             return [values[slot] for slot in ends], [check for _, check in checks]
 
         names = [self._add_weight(entry.buffer) for entry in state]
@@ -146,19 +148,25 @@ class _Exporter:
             self.weights[name] = physical.transpose(buffer.layout.inverse_order).copy()
         return name
 
-    def _refuse_changes(self, state: list[Input]) -> None:
-        """A program keeps no state, so its second call would be wrong. The changes are undone."""
-        changed = []
-        for slot, reference, buffer in state:
-            cell = reference()
-            if cell is not None and cell.is_pending:
-                cell.layout, cell.slot, cell.buffer = buffer.layout, slot, buffer
-                changed.append(self._names.get(buffer, f"a tensor of {buffer.layout}"))
-        if changed:
+    def _refuse_changes(self, changed: list[Input]) -> None:
+        """A program keeps no state, so its second call would be wrong."""
+        names = [self._names.get(entry.buffer, "a tensor") for entry in changed]
+        if names:
             raise ExportError(
-                f"the model cannot be exported, because it changes {', '.join(changed)}. "
+                f"the model cannot be exported, because it changes {', '.join(names)}. "
                 "Call model.eval() first, or pass the state in and return its new value."
             )
+
+
+def _undo_writes(state: list[Input]) -> dict[int, Input]:
+    """Give each cell its old value again. Returns those that had another, by its slot."""
+    writes = {}
+    for entry in state:
+        cell = entry.cell()
+        if cell is not None and cell.slot is not None and cell.is_pending:
+            writes[cell.slot] = entry
+            cell.layout, cell.slot, cell.buffer = entry.buffer.layout, entry.slot, entry.buffer
+    return writes
 
 
 def _refuse_cut(reason: str) -> NoReturn:

@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_weft.capture.export_format import ExportError
 from torch_weft.capture.export_views import VIEWS
+from torch_weft.device.attention import scaled_dot_product_attention
 from torch_weft.device.composites import with_defaults
 from torch_weft.internals.jax_names import with_weak_type
 from torch_weft.internals.torch_names import OpOverload, pytree, schema
@@ -43,8 +44,9 @@ _ON_NUMBERS = {torch.sym_float: lambda size: size * 1.0, torch.sym_sqrt: jnp.sqr
 
 def _refuse(reason: object) -> NoReturn:
     raise ExportError(
-        f"the model cannot be exported for every batch size; export it without dynamic_batch, "
-        f"once per size. The cause: {reason}"
+        "the model cannot be exported for every batch size. It must not branch or loop on that "
+        "size, nor take it with len() or int(). Without dynamic_batch it can be exported for one "
+        f"size. The cause: {reason}"
     )
 
 
@@ -111,6 +113,7 @@ def _decompositions() -> dict[Any, Any]:
     """Down to the operators that have rules. A composite that guards a rule still runs first."""
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     table = {op: function for op, function in table.items() if op not in RULES}
+    table[aten.scaled_dot_product_attention.default] = scaled_dot_product_attention
     for op, function in COMPOSITES.items():
         if op not in table and schemas.is_functional(op):
             table[op] = with_defaults(op, function)
