@@ -13,6 +13,7 @@ from torch_weft.device.tensors import DEVICE, cell_of, is_weft, resolved
 from torch_weft.graph.layout import layout_of
 from torch_weft.graph.nodes import Graph
 from torch_weft.graph.tape import Input
+from torch_weft.internals.interop_names import announcing_export
 from torch_weft.internals.torch_names import plain_kernels, pytree
 from torch_weft.lowerings.dtypes import numpy_dtype
 from torch_weft.runtime.buffers import Buffer
@@ -35,7 +36,7 @@ def export(
         raise TypeError(f"export needs a module or a function first, not {type(model).__name__}")
     exporter = _Exporter(model, args, kwargs)
     examples = [leaf for leaf in exporter.leaves if isinstance(leaf, torch.Tensor)]
-    with engine.lock, torch.no_grad():
+    with engine.lock, torch.no_grad(), announcing_export():
         if engine.is_capturing:
             raise ExportError("export cannot be called while another recording is being made")
         if not dynamic_batch:
@@ -97,7 +98,9 @@ class _Exporter:
             values = dict(zip(slots, arrays, strict=True))
             checks = evaluate(graph, values, scalars, {}, current_target())
             # Batch norm in eval mode writes back the very array that it read.
-            self._refuse_changes([e for end, e in writes.items() if values[end] is not values.get(e.slot)])
+            self._refuse_changes(
+                [e for end, e in writes.items() if values[end] is not values.get(e.slot)]
+            )
             return [values[slot] for slot in ends], [check for _, check in checks]
 
         names = [self._add_weight(entry.buffer) for entry in state]

@@ -11,14 +11,13 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 
 from torch_weft.capture.export_format import ExportError
 from torch_weft.capture.export_views import VIEWS
-from torch_weft.device.attention import scaled_dot_product_attention
 from torch_weft.device.composites import with_defaults
 from torch_weft.internals.jax_names import with_weak_type
-from torch_weft.internals.torch_names import OpOverload, pytree, schema
+from torch_weft.internals.torch_names import DECOMPOSITIONS, OpOverload, pytree, schema
 from torch_weft.lowerings import schemas
 from torch_weft.lowerings.context import Check, lowering_for
 from torch_weft.lowerings.dtypes import cast, numpy_dtype
@@ -63,24 +62,28 @@ def trace_any_batch(
     function: Callable[..., Any], owner: torch.nn.Module, inputs: list[torch.Tensor], batch: Any
 ) -> tuple[list[torch.Tensor], Body]:
     """The weights that `function` reads, and its body with JAX's symbol `batch` as the size."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # it takes a second to import
+
     size = torch.export.Dim("batch", min=2)
     shapes = ([{0: size} if tensor.ndim else None for tensor in inputs],)
     try:
         traced = torch.export.export(_Wrapper(function, owner), (inputs,), dynamic_shapes=shapes)
-        facts = _shape_environment(traced)
+        examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
+        facts = next(
+            n.node.shape_env for x in examples for n in x.shape if isinstance(n, torch.SymInt)
+        )
         proven = len(facts.guards)
-        traced = traced.run_decompositions(_decompositions())
-    except ExportError:
-        raise
+        # Unlike `run_decompositions`, this reaches the kernels that the device has above autograd.
+        functional = torch.func.functionalize(traced.graph_module)
+        graph = make_fx(functional, _decompositions(), "symbolic")(*examples).graph
     except Exception as error:
         _refuse(error)
     if assumed := facts.guards[proven:]:
-        _refuse(f"an operator assumes that {assumed[0].expr}")
-    if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
-        _refuse("it changes an input or its own state")
+        _refuse(f"an operator assumes that {assumed[0].expr}, at {assumed[0].sloc}")
+    graph.eliminate_dead_code(lambda node: node.is_impure() or _can_fail(node.target))
 
     state: dict[Any, Any] = {**traced.state_dict, **traced.constants}
-    placeholders = traced.graph.find_nodes(op="placeholder")
+    placeholders = graph.find_nodes(op="placeholder")
     weights, arguments = {}, []
     for node, spec in zip(placeholders, traced.graph_signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
@@ -91,7 +94,9 @@ def trace_any_batch(
     def body(*arrays: jax.Array) -> tuple[list[jax.Array], list[Check]]:
         values: dict[Any, Any] = dict(zip([*weights, *arguments], arrays, strict=True))
         with lowering_for(current_target()) as checks:
-            for node in traced.graph.nodes:
+            for node in graph.nodes:
+                if node.op == "get_attr":
+                    _refuse("an operator makes a tensor from Python data")
                 if node.op == "call_function":
                     try:
                         values[node] = _lower(node, values, batch)
@@ -99,25 +104,21 @@ def trace_any_batch(
                         raise
                     except Exception as error:
                         _refuse(f"{node.target} needs a fixed size ({error})")
-        return [values[node] for node in traced.graph.output_node().args[0]], checks
+        return [values[node] for node in graph.output_node().args[0]], checks
 
     return list(weights.values()), body
 
 
-def _shape_environment(traced: torch.export.ExportedProgram) -> Any:
-    examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
-    return next(n.node.shape_env for x in examples for n in x.shape if isinstance(n, torch.SymInt))
+def _can_fail(op: Any) -> bool:
+    return op in RULES and RULES[op].can_fail
 
 
 def _decompositions() -> dict[Any, Any]:
     """Down to the operators that have rules. A composite that guards a rule still runs first."""
-    table: dict[Any, Any] = torch.export.default_decompositions().materialize()
-    table = {op: function for op, function in table.items() if op not in RULES}
-    table[aten.scaled_dot_product_attention.default] = scaled_dot_product_attention
-    for op, function in COMPOSITES.items():
-        if op not in table and schemas.is_functional(op):
-            table[op] = with_defaults(op, function)
-    return {op: function for op, function in table.items() if op not in VIEWS}
+    ours = {op: with_defaults(op, f) for op, f in COMPOSITES.items() if schemas.is_functional(op)}
+    core = {op: f for op, f in torch.export.default_decompositions().items() if op not in RULES}
+    others = {op: f for op, f in DECOMPOSITIONS.items() if op not in RULES}
+    return {op: f for op, f in (others | ours | core).items() if op not in VIEWS}
 
 
 def _lower(node: torch.fx.Node, values: dict[Any, Any], batch: Any) -> Any:

@@ -1,8 +1,22 @@
-"""The private names that profiling relies on."""
+"""The private names that profiling and export rely on."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 # `record_function` goes through the dispatcher, and costs microseconds with no profiler running.
 fast_record_function: Any = torch._C._profiler._RecordFunctionFast
+
+
+@contextlib.contextmanager
+def announcing_export() -> Iterator[None]:
+    """Libraries skip the shortcuts that read values while `torch.compiler.is_exporting()`."""
+    flags = vars(torch.compiler)
+    before = {name: flags[name] for name in ("_is_compiling_flag", "_is_exporting_flag")}
+    flags.update(dict.fromkeys(before, True))
+    try:
+        yield
+    finally:
+        flags.update(before)
