@@ -2,6 +2,8 @@
 
 Prints the first error of each entry that fails, and the operators that fell back to the CPU.
 Results are kept in build/conformance.jsonl, where the newest for each suite and entry counts.
+Once every entry has one, a run without --only or --samples writes docs/operators.md and
+fixed_part.txt. The exit status is 1 if a result departs from known_failures.toml.
 
     python -m tests.conformance --only '^(add|linalg.svd)$' --suite float32 gradients --trace
     python -m tests.conformance --failed
@@ -13,6 +15,7 @@ import dataclasses
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 # Most of the time goes to XLA. JAX's cache is keyed by the lowered program, so it stays valid while
@@ -23,6 +26,7 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import torch
 
+from tests.conformance import fixed_part, known, report
 from tests.conformance.checking import Result
 from tests.conformance.database import entries
 from tests.conformance.suites import SUITES
@@ -31,7 +35,7 @@ from tests.helpers import ROOT
 
 
 def parse_arguments():
-    suites = "\n".join(f"  {n:16} {s} ({s.samples} samples)" for n, s in SUITES.items())
+    suites = "\n".join(f"  {n:16} {s} ({s.samples or 'all'} samples)" for n, s in SUITES.items())
     parser = argparse.ArgumentParser(
         prog="python -m tests.conformance",
         description=__doc__,
@@ -58,7 +62,7 @@ def load_results(path):
 
 def select_jobs(arguments, earlier):
     def is_wanted(result):
-        if result is None:
+        if result is None or (arguments.resume and result.limit != arguments.samples):
             return arguments.resume or not arguments.failed
         if arguments.failed:
             return result.is_wrong or bool(result.fallbacks)
@@ -72,26 +76,48 @@ def select_jobs(arguments, earlier):
     ]
 
 
+def show(result, with_trace):
+    label = f"{result.suite} {result.entry}:"
+    if (result.suite, result.entry) in known.FAILURES:
+        print(known.surprise(result) or f"known {label} {result.error[:60]}", flush=True)
+    elif result.is_wrong:
+        print(result.status.upper(), label, result.error, flush=True)
+    if with_trace and result.trace:
+        print(result.trace, flush=True)
+    if result.fallbacks:
+        print("FALLBACK", label, *result.fallbacks, flush=True)
+
+
+def publish(results):
+    wanted = [(name, entry) for name, suite in SUITES.items() for entry in entries(suite.database)]
+    if all(key in results and results[key].limit is None for key in wanted):
+        current = [results[key] for key in wanted]
+        report.write(current)
+        unreached = fixed_part.write(current)
+        print(
+            "Wrote docs/operators.md. Rules that no sample reaches:", *sorted(unreached) or ["none"]
+        )
+
+
 def main():
     arguments = parse_arguments()
     torch.set_num_threads(1)
     results = load_results(arguments.results)
-    counts = collections.defaultdict(collections.Counter)
+    counts, surprises = collections.defaultdict(collections.Counter), 0
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     for result in run_jobs(select_jobs(arguments, results), arguments.jobs):
         results[result.suite, result.entry] = result
         with arguments.results.open("a") as file:
             file.write(json.dumps(dataclasses.asdict(result)) + "\n")
         counts[result.suite].update([result.status, *["fell back"] * bool(result.fallbacks)])
-        label = f"{result.suite} {result.entry}:"
-        if result.is_wrong:
-            print(result.status.upper(), label, result.error, flush=True)
-            print(result.trace if arguments.trace else "", end="", flush=True)
-        if result.fallbacks:
-            print("FALLBACK", label, *result.fallbacks, flush=True)
+        surprises += known.surprise(result) is not None
+        show(result, arguments.trace)
     for suite, count in counts.items():
         print(f"{suite}:", ", ".join(f"{n} {what}" for what, n in count.items() if what != "empty"))
+    if not (arguments.only or arguments.samples):
+        publish(results)
+    return int(surprises > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -14,12 +14,12 @@ from torch.utils import _pytree as pytree
 
 import torch_weft
 from tests.conformance.comparison import compare
+from tests.conformance.coverage import noting_rules
 from tests.conformance.database import entries
 from tests.conformance.placement import Placement
 from tests.conformance.suites import SUITES
 from tests.helpers import forget_everything
 from torch_weft.device import inference
-from torch_weft.lowerings.table import Rule
 
 
 @dataclasses.dataclass
@@ -30,8 +30,10 @@ class Result:
     error: str = ""
     trace: str = ""
     samples: int = 0
+    available: int = 0  # samples, before the draw
+    limit: int | None = None  # on the samples, if it was not the suite's
     fallbacks: list = dataclasses.field(default_factory=list)
-    rules: list = dataclasses.field(default_factory=list)  # the operators that were lowered
+    rules: list = dataclasses.field(default_factory=list)  # those that were reached
     seconds: float = 0.0
 
     @property
@@ -42,11 +44,12 @@ class Result:
 def check_entry(suite_name, entry, samples=None):
     suite = SUITES[suite_name]
     info = entries(suite.database)[entry]
-    result, start = Result(suite_name, entry), time.process_time()
+    result, start = Result(suite_name, entry, limit=samples), time.process_time()
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
     with _set_up(suite, result):
-        chosen = _choose(suite.cases(info), samples or suite.samples)
+        cases = suite.cases(info)
+        chosen, result.available = _choose(cases, samples or suite.samples), len(cases)
         result.samples, result.status = len(chosen), "passed" if chosen else "empty"
         if failure := _first_failure(suite, info, chosen):
             index, case, error = failure
@@ -64,24 +67,18 @@ def _brief(value):
 
 @contextlib.contextmanager
 def _set_up(suite, result):
-    lowered, apply = set(), Rule.apply
-
-    def noting(rule, op, *args):
-        lowered.add(str(op))
-        return apply(rule, op, *args)
-
     limit = 0 if suite.as_if_large else inference.MAX_PROBE_ELEMENTS
     forget_everything()
     with (
         warnings.catch_warnings(action="ignore"),
         torch_weft.configure(strict=False, **suite.options),
         mock.patch.object(inference, "MAX_PROBE_ELEMENTS", limit),
-        mock.patch.object(Rule, "apply", noting),
+        noting_rules() as reached,
     ):
         warnings.filterwarnings("error", "weft could not compile")
         yield
         _drain()
-    result.fallbacks, result.rules = sorted(torch_weft.metrics().fallbacks), sorted(lowered)
+    result.fallbacks, result.rules = sorted(torch_weft.metrics().fallbacks), sorted(reached)
 
 
 def _drain():

@@ -13,8 +13,9 @@ from tests.conformance import cases
 class Suite:
     about: str
     cases: Callable
-    samples: int  # the most that are taken from one entry
+    samples: int | None  # the most that are taken from one entry
     target: int = 98  # percent of the entries
+    target_without_fallback: int = 0
     database: str = "operators"
     options: dict = dataclasses.field(default_factory=lambda: {"mode": "compiled"})
     as_if_large: bool = False
@@ -35,7 +36,7 @@ def _forward(dtype, samples=4, **more):
 
 _AUTO = {"mode": "auto"}
 SUITES = {
-    "float32": _forward(torch.float32, 24, target=99),
+    "float32": _forward(torch.float32, 24, target=99, target_without_fallback=95),
     "float64": _forward(torch.float64),
     "bfloat16": _forward(torch.bfloat16),
     "int64": _forward(torch.int64),
@@ -45,7 +46,7 @@ SUITES = {
     "in-place": Suite("in-place forms", cases.in_place, 4),
     "out": Suite("`out=` forms", cases.out, 3),
     "non-contiguous": Suite("inputs with gaps", cases.non_contiguous, 3),
-    "errors": Suite("the same exception type", cases.errors, 1000, target=95),
+    "errors": Suite("the same exception type", cases.errors, None, target=95),
     "modules": Suite("`module_db`, forward and backward", cases.modules, 4, database="modules"),
     "foreach": Suite("`_foreach_*`", cases.foreach, 6, database="foreach"),
     "auto": Suite("new work in the default mode", cases.forward, 24, options=_AUTO),
@@ -55,5 +56,5 @@ SUITES = {
     ),
     "meta": _forward(torch.bfloat16, as_if_large=True),
     "meta-gradients": Suite("backward, in float64", cases.gradients, 4, as_if_large=True),
-    "meta-errors": Suite("the same exception type", cases.errors, 1000, 95, as_if_large=True),
+    "meta-errors": Suite("the same exception type", cases.errors, None, 95, as_if_large=True),
 }

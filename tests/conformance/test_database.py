@@ -1,0 +1,58 @@
+"""A fixed part of `make conformance`: every rule, every known failure, a slice of each suite."""
+
+import zlib
+
+import pytest
+
+from tests.conformance import fixed_part, known
+from tests.conformance.checking import check_entry
+from tests.conformance.coverage import rule_names
+from tests.conformance.database import entries
+from tests.conformance.suites import SUITES
+
+FIXED_PART = fixed_part.read()
+SLICES = 2
+listed_release = pytest.mark.skipif(
+    not known.IS_LISTED_RELEASE, reason="this release of PyTorch has other samples"
+)
+
+
+def check(suite, entry):
+    if entry not in entries(SUITES[suite].database):
+        assert not known.IS_LISTED_RELEASE, f"the database has no entry {entry}"
+        pytest.skip("this release of PyTorch has no such entry")
+    return check_entry(suite, entry)
+
+
+@pytest.mark.parametrize(("suite", "entry"), FIXED_PART)
+def test_entry_matches_the_cpu_and_reaches_its_rules(suite, entry):
+    result = check(suite, entry)
+    assert known.surprise(result) is None, result.trace
+    if known.IS_LISTED_RELEASE:
+        assert FIXED_PART[suite, entry] <= set(result.rules)
+
+
+@listed_release
+def test_the_fixed_part_reaches_every_rule():
+    unreached = set(rule_names().values()).difference(*FIXED_PART.values())
+    assert not unreached, "see 'Testing it' in docs/adding-operators.md"
+
+
+@listed_release
+@pytest.mark.parametrize(("suite", "entry"), known.FAILURES)
+def test_known_failure_still_fails(suite, entry):
+    assert known.surprise(check(suite, entry)) is None
+
+
+@pytest.mark.parametrize("index", range(SLICES))
+@pytest.mark.parametrize("suite", SUITES)
+def test_slice_of_suite(suite, index):
+    """One entry in 64 per slice, and other entries for each suite. More where nothing compiles."""
+    period = 16 if suite in ("auto", "interpreter", "errors", "meta-errors") else 64
+    chosen = [
+        entry
+        for entry in entries(SUITES[suite].database)
+        if zlib.crc32(f"{entry} {suite}".encode()) % period == index
+        and (suite, entry) not in known.FAILURES
+    ]
+    assert not [text for entry in chosen if (text := known.surprise(check(suite, entry)))]
