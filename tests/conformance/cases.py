@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tests.conformance.invariants import INVARIANTS, UNINITIALIZED
+from tests.conformance.placement import Placement
 
 
 @dataclasses.dataclass
@@ -87,12 +88,13 @@ def out(info):
                 return place(like.new_empty(0))
             return place(like.new_ones(*like.shape, 2)[..., 1])
 
-        like = info(sample.input, *sample.args, **sample.kwargs)
+        like = _call(info, sample, Placement("cpu", place.widen))
         outs = destination(like) if torch.is_tensor(like) else tuple(map(destination, like))
         args, kwargs = _arguments(info, sample, place)
         returned = info(*args, **kwargs, out=outs)
         assert all(a is b for a, b in zip(_tensors(returned), _tensors(outs), strict=False))
-        return outs
+        # Some CPU kernels ignore the strides of `out`, so the functional form is the oracle.
+        return like if place.device == "cpu" else outs
 
     samples = _samples(info, _usual_dtype(info)) if info.supports_out else ()
     return [_case(info, s, functools.partial(run, i % 2)) for i, s in enumerate(samples)]

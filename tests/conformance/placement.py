@@ -12,7 +12,7 @@ class Placement:
     """Call it on a nest of arguments. With `widen`, it makes all floats double precision."""
 
     def __init__(self, device, widen=False):
-        self.device, self._widen = device, widen
+        self.device, self.widen = device, widen
         self._tensors, self._storages = {}, {}
 
     def __call__(self, value):
@@ -28,7 +28,7 @@ class Placement:
         if isinstance(value, torch.nn.utils.rnn.PackedSequence):
             return value.to(self.device, self(value.data.dtype))
         if isinstance(value, torch.dtype):
-            return _WIDER.get(value, value) if self._widen else value
+            return _WIDER.get(value, value) if self.widen else value
         if isinstance(value, str | torch.device) and str(value) == "cpu":
             return type(value)(self.device)
         return value

@@ -79,17 +79,20 @@ def _own_kernel(op: OpOverload, registered_as: OpOverload) -> Kernel:
 
 def _needs_decomposition(op: Any) -> bool:
     """True where PyTorch has kernels per device; its generic ones already call other operators."""
+    if not (isinstance(op, OpOverload) and op.namespace == "aten" and is_dispatched(op)):
+        return False
     return (
-        isinstance(op, OpOverload)
-        and op.namespace == "aten"
-        and is_dispatched(op)
-        and has_kernel(op, "CPU")
-        and not has_kernel(op, "CompositeImplicitAutograd")
-        and not has_kernel(op, "CompositeExplicitAutograd")
-        and schemas.is_functional(op)
+        schemas.is_functional(op)
         and not schema(op).is_mutable
         and torch.Tag.nondeterministic_seeded not in op.tags
+        and not has_kernel(op, "CompositeImplicitAutograd")
+        # A generic kernel may only allocate, and leave the work to the `out=` form.
+        and any(map(_is_per_device, (op, *schemas.out_forms(op))))
     )
+
+
+def _is_per_device(op: OpOverload) -> bool:
+    return has_kernel(op, "CPU") and not has_kernel(op, "CompositeExplicitAutograd")
 
 
 def _sees_lazy_bits(op: OpOverload) -> bool:
