@@ -90,3 +90,25 @@ def test_gradient_through_a_mask_reads_only_the_size(compiled):
     results = program("weft")
     assert torch_weft.metrics().host_reads == 1
     assert_same(results, program("cpu"))
+
+
+def test_gradients_of_moving_slices_share_a_program(compiled):
+    def gradient(device, t):
+        x = torch.arange(40.0).view(2, 20).to(device).requires_grad_()
+        loss = x[:, t].square().sum() + x[:, t - 19 : t - 14 : 2].square().sum()
+        return torch.autograd.grad(loss, x)
+
+    for t in range(10):
+        assert_same(gradient("weft", t), gradient("cpu", t))
+    assert torch_weft.metrics().compiles <= 3
+
+
+@pytest.mark.parametrize("reduction", ["max", "mean", "prod"])
+def test_segments_with_ties_zeros_and_gaps(compiled, reduction):
+    def program(device):
+        data = torch.tensor([9, 2, 2, 0, 3, 0, 0, torch.nan, 4, 7], device=device).requires_grad_()
+        offsets = torch.tensor([1, 3, 3, 5, 7, 9], device=device)
+        result = torch.segment_reduce(data, reduction, offsets=offsets)
+        return result, torch.autograd.grad(result, data, torch.arange(1.0, 6, device=device))
+
+    assert_matches_cpu(program)

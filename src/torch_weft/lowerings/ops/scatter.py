@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from torch_weft.lowerings.context import require
-from torch_weft.lowerings.dtypes import Array, Number, accumulation_dtype, cast, widen
+from torch_weft.lowerings.dtypes import Array, Number, accumulation_dtype, cast, is_constant, widen
 from torch_weft.lowerings.indices import along, compact, ranks, reduce_at, require_in_bounds
 from torch_weft.lowerings.table import aten, rule
 
@@ -51,45 +52,55 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return scatter_reduce(x, dim, index, source, "sum")
 
 
-@rule(aten.index_reduce.default, can_fail=True)
-def index_reduce(
+def _update_slices(
     x: Array,
     dim: int,
     index: Array,
     source: Array,
-    reduce: str | None,
-    *,
+    reduction: str | None = None,
     include_self: bool = True,
-    wraps: bool = False,
+    **bounds: Any,
 ) -> Array:
     target, source = jnp.atleast_1d(x, source)
     dim %= target.ndim
-    require_in_bounds(index, dim, target.shape[dim], wraps=wraps)
+    require_in_bounds(index, dim, target.shape[dim], **bounds)
     where = along(dim, index.ravel())
-    return reduce_at(target, where, source, reduce, include_self).reshape(x.shape)
+    return reduce_at(target, where, source, reduction, include_self).reshape(x.shape)
+
+
+@rule(aten.index_reduce.default, can_fail=True)
+def index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
+) -> Array:
+    return _update_slices(x, dim, index, source, reduce, include_self)
 
 
 @rule(aten.index_add.default, can_fail=True, varying=("alpha",))
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Number) -> Array:
-    if not isinstance(alpha, int) or alpha != 1:  # inf * (1 + 0j) would hold a NaN
+    is_scaled = not is_constant(alpha) or alpha != 1
+    if is_scaled:
         source = widen(source) * cast(alpha, accumulation_dtype(x.dtype))
-    return index_reduce(x, dim, index, source, "sum")
+    # The CPU hands these cases to `scatter_add`, which raises another type.
+    is_outer = x.ndim > 1 and dim % x.ndim in (0, x.ndim - 1)
+    kind = RuntimeError if is_outer and index.dtype == np.int64 and not is_scaled else IndexError
+    return _update_slices(x, dim, index, source, "sum", kind=kind)
 
 
 @rule(aten.index_copy.default, can_fail=True)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
-    return index_reduce(x, dim, index, source, None)
+    return _update_slices(x, dim, index, source)
 
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, can_fail=True, varying=("value",))
 def index_fill(x: Array, dim: int, index: Array, value: Array | Number) -> Array:
-    return index_reduce(x, dim, index, cast(value, x.dtype), None, wraps=True)
+    return _update_slices(x, dim, index, cast(value, x.dtype), wraps=True)
 
 
 @rule(aten.put.default, can_fail=True)
 def put(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     reduction = "sum" if accumulate else None
-    return index_reduce(x.ravel(), 0, index, source.ravel(), reduction, wraps=True).reshape(x.shape)
+    flat = _update_slices(x.ravel(), 0, index, source.ravel(), reduction, wraps=True)
+    return flat.reshape(x.shape)
 
 
 @rule(aten.masked_scatter.default, can_fail=True)
