@@ -25,3 +25,7 @@ bench: $(VENV)/installed
 
 conformance: $(VENV)/installed
 	$(BIN)/python -m tests.conformance $(ARGS)
+
+test-models: $(VENV)/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,models]'
+	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)

@@ -6,6 +6,7 @@ from types import ModuleType
 from torch_weft.api import (
     LiveTensor,
     configure,
+    draw_graph,
     explain,
     hlo,
     live_tensors,
@@ -19,6 +20,9 @@ from torch_weft.api import (
 )
 from torch_weft.capture import dynamo as _dynamo
 from torch_weft.capture.compiled import UncapturedWarning, compile
+from torch_weft.capture.export import export
+from torch_weft.capture.export_format import ExportedModel, ExportError, load_exported
+from torch_weft.device.call_jax import call_jax
 from torch_weft.device.fallback import FallbackError
 from torch_weft.device.registration import register as _register
 from torch_weft.runtime.metrics import Metrics
@@ -26,16 +30,22 @@ from torch_weft.runtime.programs import RecompileWarning
 
 __version__ = "0.1.0"
 __all__ = [
+    "ExportError",
+    "ExportedModel",
     "FallbackError",
     "LiveTensor",
     "Metrics",
     "RecompileWarning",
     "UncapturedWarning",
+    "call_jax",
     "compile",
     "configure",
+    "draw_graph",
     "explain",
+    "export",
     "hlo",
     "live_tensors",
+    "load_exported",
     "metrics",
     "pending_graph",
     "reset_metrics",

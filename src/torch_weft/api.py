@@ -8,6 +8,7 @@ import torch
 
 from torch_weft.device.tensors import DEVICE, cell_of, is_weft
 from torch_weft.device.transfers import read_with
+from torch_weft.graph.drawing import Picture, draw
 from torch_weft.graph.printer import format_graph
 from torch_weft.graph.tape import Cell, Segment
 from torch_weft.internals.torch_names import pytree
@@ -18,6 +19,7 @@ from torch_weft.runtime.events import Explanation
 from torch_weft.runtime.lower import ScalarInputs, jax_settings
 from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
+from torch_weft.runtime.profiling import new_nodes
 
 
 def sync(wait: bool = False) -> None:
@@ -77,6 +79,13 @@ def pending_graph(*tensors: torch.Tensor) -> str:
     with engine.lock:
         segment = _segment_behind(tensors)
         return format_graph(segment.graph, segment.scalars)
+
+
+def draw_graph(*tensors: torch.Tensor) -> Picture:
+    """The work pending behind these tensors (or all), as SVG text. Runs nothing."""
+    with engine.lock:
+        segment = _segment_behind(tensors)
+        return draw(segment.graph, segment.scalars)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,3 +155,5 @@ def _apply(changes: dict[str, Any]) -> None:
             engine.countdown = 0
         for name, value in changes.items():
             setattr(options, name, value)
+        if "source_lines" in changes:
+            engine.tape.nodes = new_nodes(engine.tape.nodes)

@@ -51,7 +51,6 @@ OPTIMIZERS = {
     "AdamW-fused": lambda p: torch.optim.AdamW(p, lr=0.01, fused=True),
     "Adam-amsgrad": lambda p: torch.optim.Adam(p, lr=0.01, amsgrad=True, weight_decay=0.1),
     "SGD": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, nesterov=True),
-    "RMSprop": lambda p: torch.optim.RMSprop(p, lr=0.01),
 }
 
 
@@ -84,6 +83,19 @@ def test_training_step(name, schedule_inside):
 
     assert_replays_like_cpu(program, at_least=STEPS - 3)
     assert torch_weft.metrics().compiles == 1
+
+
+def test_optimizer_that_reads_its_rate_is_recorded_again_when_that_changes():
+    def program(device, compile):
+        weight = nn.Parameter(batch(device))
+        optimizer = torch.optim.RMSprop([weight], lr=0.01)
+        step = compile(lambda: (weight.square().sum().backward(), optimizer.step()))
+        for index in range(12):
+            step()
+            optimizer.param_groups[0]["lr"] = 0.01 if index < 6 else 0.1
+        return weight.detach()
+
+    assert_replays_like_cpu(program)
 
 
 def test_replay_runs_no_operators_and_one_program():
@@ -219,7 +231,7 @@ def test_rebound_state_and_assigned_data():
 def test_tensor_rebound_outside():
     def program(device, compile):
         step, results = compile(lambda: current["x"] * 2), []
-        for seed in range(STEPS):
+        for seed in range(10):
             current = {"x": batch(device, seed)}
             results.append(step())
         return results

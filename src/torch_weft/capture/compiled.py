@@ -25,7 +25,7 @@ from torch_weft.runtime.options import options
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MAX_SIGNATURES = 32
-_MAX_REPLAYS_PER_SIGNATURE = 4
+_MAX_VARIANTS = 4  # per signature
 _RECORDINGS_BEFORE_PAUSE = 8  # in a row, with no replay to show for them
 _EVERY_SIGNATURE = None
 _FIRST_PAUSE = 8  # calls; it doubles each time
@@ -51,8 +51,9 @@ class CompiledFunction:
         self._usage = None if is_pure else Usage()
         self._is_warm = False
         self._variable_places: set[Any] = set()
+        self._last_changed_place: Any = None
         self._replays: collections.OrderedDict[Any, list[Replay]] = collections.OrderedDict()
-        self._drafts: collections.OrderedDict[Any, Recording] = collections.OrderedDict()
+        self._drafts: collections.OrderedDict[Any, list[Recording]] = collections.OrderedDict()
         self._pauses: collections.OrderedDict[Any, _Pause] = collections.OrderedDict()
         self._fruitless = 0
         self._has_warned = False
@@ -92,14 +93,16 @@ class CompiledFunction:
             return self._function(*args, **kwargs)
 
     def _record(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        draft = self._drafts.pop(signature, None)
-        guards = [StateGuard(draft.watched)] if draft else []
+        drafts = self._drafts.pop(signature, [])
+        guards = [StateGuard(draft.watched) for draft in drafts]
+        drafts = [draft for draft, guard in zip(drafts, guards, strict=True) if guard.holds()]
         guards += [replay.guard for replay in self._replays.get(signature, ())]
         reason = "its arguments change in shape, dtype or Python value from call to call"
         if guards and (change := guards[0].first_change()):
-            reason, draft = f"{change.label} changes between calls", None
-            if rebinds_tensors(change):
+            reason = f"{change.label} changes between calls"
+            if change.place.identity == self._last_changed_place and rebinds_tensors(change):
                 self._variable_places.add(change.place.identity)
+            self._last_changed_place = change.place.identity
         events.note("capture", reason if self._fruitless or guards else "a new signature")
         counters.captures += 1
         self._fruitless += 1
@@ -107,11 +110,14 @@ class CompiledFunction:
         recorder = Recorder(self._function, self._usage, self._variable_places)
         try:
             recording = recorder.record(args, kwargs)
-            if draft is not None and draft.sources.resembles(recording.sources):
+            draft = next((d for d in drafts if d.sources.resembles(recording.sources)), None)
+            drafts = [other for other in drafts if other is not draft]
+            if draft is None or recorder.saw_new_code:
+                drafts = [recording, *drafts[: _MAX_VARIANTS - 1]]
+            else:
                 check_agreement(draft, recording)
                 self._keep(signature, draft, recording)
-            else:
-                _remember(self._drafts, signature, recording)
+            _remember(self._drafts, signature, drafts)
         except Incomplete as lesson:
             reason = str(lesson)
         except Unreplayable as obstacle:
@@ -133,7 +139,7 @@ class CompiledFunction:
             replay = Replay(recording, needs_same_stream=same_start)
         except Exception as error:
             raise Unreplayable(f"its program does not compile: {error}") from error
-        others = self._replays.get(signature, [])[: _MAX_REPLAYS_PER_SIGNATURE - 1]
+        others = self._replays.get(signature, [])[: _MAX_VARIANTS - 1]
         _remember(self._replays, signature, [replay, *others])
 
     def _pause(self, signature: Any, reason: str) -> None:

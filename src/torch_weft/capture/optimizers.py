@@ -55,6 +55,7 @@ class OptimizerWatch:
     def __init__(self, lift_rates: bool) -> None:
         self.effects: list[Effect] = []
         self.handled: set[Any] = set()  # the places that a replay need not guard
+        self.has_lifted_rate = False  # during a step
         self._lift_rates = lift_rates
         self._undo = contextlib.ExitStack()
 
@@ -90,6 +91,7 @@ class OptimizerWatch:
 
     def _after_step(self, *_: Any) -> None:
         self._undo.close()
+        self.has_lifted_rate = False
 
     def _swap(self, mapping: dict[str, Any], key: str, value: Any) -> None:
         self._undo.callback(mapping.__setitem__, key, mapping.get(key))
@@ -103,6 +105,7 @@ class OptimizerWatch:
     def _lift_rate(self, group: dict[str, Any], requires_grad: bool = False) -> None:
         if self._lift_rates and not isinstance(group["lr"], torch.Tensor):
             self.handled.add(Place(operator.getitem, group, "lr").identity)
+            self.has_lifted_rate = True
             rate = self._scalar(group["lr"], lambda: float(group["lr"]))
             self._swap(group, "lr", rate.requires_grad_(requires_grad))
 

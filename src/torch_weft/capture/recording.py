@@ -25,9 +25,6 @@ from torch_weft.runtime import launches
 from torch_weft.runtime.buffers import Buffer, allocate
 from torch_weft.runtime.engine import engine
 
-# If the step's own code mentions one of these, it may read the learning rate.
-_RATE_READERS = frozenset({"param_groups", "get_last_lr", "_last_lr"})
-
 
 @dataclass
 class Recording:
@@ -77,7 +74,9 @@ class Recorder:
     ) -> None:
         self._function, self._usage, self._variable_places = function, usage, variable_places
         self._interruption: str | None = None
-        self._saw_new_code = False
+        self._must_retry = False
+        self._optimizers = OptimizerWatch(lift_rates=usage is not None and not usage.reads_rates)
+        self.saw_new_code = False  # if so, it may have read state that was not watched
         self.result: Any = None
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
@@ -92,13 +91,15 @@ class Recorder:
             self._run(args, kwargs)
             with engine.lock:
                 if self._interruption:
-                    raise Unreplayable(self._interruption)
+                    raise (Incomplete if self._must_retry else Unreplayable)(self._interruption)
                 return self._conclude(args, kwargs)
         finally:
             engine.end_capture()
 
     def _interrupt(self, reason: str) -> None:
         self._interruption = self._interruption or reason
+        if self._usage is not None and self._optimizers.has_lifted_rate:
+            self._usage.reads_rates = self._must_retry = True
         engine.end_capture()
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -133,7 +134,6 @@ class Recorder:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         usage = self._usage
-        self._optimizers = OptimizerWatch(not usage or not usage.user_names & _RATE_READERS)
         self._stream_start = (rng.default_stream.seed, rng.default_stream.offset)
         if usage is None:
             self.result = self._function(*args, **kwargs)
@@ -147,7 +147,7 @@ class Recorder:
             usage.on_schedule = None
         if state.host_randomness() != randomness:
             raise Unreplayable("it draws random numbers on the host")
-        self._saw_new_code = usage.size != size
+        self.saw_new_code = usage.size != size
 
     def _conclude(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
         watched = self._unchanged_places()
@@ -218,8 +218,6 @@ class Recorder:
         if changed:
             self._variable_places.update(seen.place.identity for seen in changed)
             raise Incomplete(f"it rebinds {changed[0].label}")
-        if self._saw_new_code:
-            raise Incomplete("it runs other code on each call")
         return watched
 
     def _without_history(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -298,10 +296,12 @@ class Incomplete(Unreplayable):
 
 
 def rebinds_tensors(seen: Seen) -> bool:
-    """Whether a place that changed now holds weft tensors, or did."""
+    """Whether a place that changed holds weft tensors, or did, and nothing but plain values besides."""
     tensors: list[torch.Tensor] = []
     try:
-        split((seen.value, seen.place.read(seen.place.owner, seen.place.key)), tensors)
+        form = split((seen.value, seen.place.read(seen.place.owner, seen.place.key)), tensors)
     except (LookupError, AttributeError, ValueError):
         return False
-    return bool(tensors) and seen.place.writer is not None
+    return (
+        bool(tensors) and not any(True for _ in objects_in(form)) and seen.place.writer is not None
+    )

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 _INFRASTRUCTURE = frozenset(
     {*sys.stdlib_module_names, "jax", "jaxlib", "numpy", "torch", "torch_weft"}
 )
+_RATE_READERS = frozenset({"param_groups", "get_last_lr", "_last_lr"})
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
@@ -34,6 +35,7 @@ class Usage:
         self.attributes: set[str] = set()  # every name that the code which ran mentions
         self.user_names: set[str] = set()  # likewise, outside PyTorch
         self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self.reads_rates = False  # if so, a learning rate is a constant of the recording
         self.on_schedule: Any = None  # called with each scheduler that steps
 
     @property
@@ -66,6 +68,7 @@ class Usage:
         self.attributes |= names
         if is_user:
             self.user_names |= names
+            self.reads_rates |= bool(names & _RATE_READERS)
         if is_user or namespace is vars(torch.nn.modules.module):  # that one has the global hooks
             self.globals.setdefault(id(namespace), (namespace, set()))[1].update(code.co_names)
 

@@ -9,7 +9,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torch_weft.device import module, shims
+from torch_weft.device import module, shims, sparse
 from torch_weft.device.attention import scaled_dot_product_attention
 from torch_weft.device.fallback import run_on_cpu
 from torch_weft.device.kernels import build_kernels
@@ -37,6 +37,7 @@ def register() -> None:
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
             aten.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
         everything.fallback(run_on_cpu, "PrivateUse1")
+        sparse.install(aten)
         shims.install(aten)
 
     register_optimizer_step_pre_hook(_before_optimizer_step)

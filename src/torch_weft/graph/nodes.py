@@ -45,6 +45,7 @@ class Call:
     written: tuple[int, ...] = ()  # the operands that the operator mutates
     can_fail: bool = False  # it checks its data, so it runs even if nothing reads it
     is_random: bool = False  # its last scalar is a position in the random stream
+    site: str | None = None  # the user's line, under `source_lines=True`
 
     def bind(
         self, tensors: Iterable[Any], scalars: Iterable[Any]

@@ -35,6 +35,7 @@ def format_graph(graph: Graph, scalars: Sequence[Sequence[Any]] | None = None) -
             names = [f"%{operand}" for operand in operands]
             text = format_call(call, names, scalars[slot] if scalars else None)
             donated = "  # donated" if slot in graph.donated else ""
-            lines.append(f"{results or '_'} = {text}{donated}")
+            site = f"  # {call.site}" if call.site else ""
+            lines.append(f"{results or '_'} = {text}{donated}{site}")
     lines.append("return " + ", ".join(f"%{slot}" for slot in graph.outputs))
     return "\n".join(lines)

@@ -51,8 +51,8 @@ class Segment(NamedTuple):
 class Tape:
     """The work recorded since the last cut."""
 
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
+    def __init__(self, nodes: list[Node] | None = None) -> None:
+        self.nodes = [] if nodes is None else nodes
         self.cells: list[weakref.ref[Cell]] = []  # every cell that has a slot
         self.inputs: list[Input] = []
         self.sites: dict[int, str] = {}  # the user's line, for the nodes that can fail

@@ -39,6 +39,7 @@ _BACKEND_SELECT = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
 _AMBIENT_KEYS = (
     _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
     .add(_C.DispatchKey.AutocastCUDA)
+    .add(_C.DispatchKey.AutocastPrivateUse1)
     .add(_C.DispatchKey.AutogradFunctionality)
     .add(_C.DispatchKey.ADInplaceOrView)
 )

@@ -20,6 +20,7 @@ from torch_weft.runtime.interpreter import interpret
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
+from torch_weft.runtime.profiling import new_nodes, span
 from torch_weft.runtime.programs import History, programs
 
 # Direct execution ends once this much has been written without a new signature turning up.
@@ -32,7 +33,7 @@ class Engine:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.tape = Tape()
+        self.tape = Tape(new_nodes())
         self.countdown = 0  # operators to record before the next call of `before_operator`
         self.is_direct = False  # operators run at once, and the tape stays empty
         self.in_backward = 0
@@ -111,7 +112,7 @@ class Engine:
                 segment = self.tape.segment()
                 if segment.targets or segment.sites:
                     events.note("cut", reason)
-                    with plain_kernels(), jax.enable_x64(True):
+                    with span("weft::cut"), plain_kernels(), jax.enable_x64(True):
                         self._run(segment)
                     return
             with uninterrupted():
@@ -172,7 +173,7 @@ class Engine:
     def start_tape(self) -> None:
         """Drop the current tape, whose results the cells must hold by now."""
         self.tape.release()
-        self.tape = Tape()
+        self.tape = Tape(new_nodes())
         self.is_direct = False
         first_look = self._loops.start_tape()
         self.countdown = 0 if options.mode == "eager" or self.is_capturing else first_look

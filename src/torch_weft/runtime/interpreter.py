@@ -23,6 +23,7 @@ from torch_weft.runtime.buffers import Buffer, allocate, view_of
 from torch_weft.runtime.compiler import Program, compile_graph, current_target
 from torch_weft.runtime.lower import ScalarInputs
 from torch_weft.runtime.metrics import counters
+from torch_weft.runtime.profiling import span
 
 Results = list[Buffer | None]
 
@@ -186,4 +187,5 @@ def _node_program(call: Call, target: Target) -> Program:
     slot = len(call.inputs)
     scalars = [tuple(kind() for kind in other.scalar_types) for other in graph.calls]
     positions = {(slot, index) for index in range(len(call.scalar_types))}
-    return compile_graph(graph, scalars, ScalarInputs.at(graph, positions))[0]
+    with span("weft::compile"):
+        return compile_graph(graph, scalars, ScalarInputs.at(graph, positions))[0]

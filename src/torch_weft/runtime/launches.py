@@ -16,6 +16,7 @@ from torch_weft.runtime.backend import in_bad_fork, refuse_bad_fork
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.compiler import Program
 from torch_weft.runtime.options import options
+from torch_weft.runtime.profiling import span
 
 
 class Launch(NamedTuple):
@@ -48,7 +49,8 @@ def launch(
     arrays = [b.as_array() if b.array is None else b.array for b in inputs]
     for index in program.donated_inputs:
         inputs[index].tensor = None  # XLA copies a buffer that PyTorch still has a view of
-    *results, status = program.executable(*arrays, *program.scalar_inputs.pack(scalars))
+    with span("weft::execute"):
+        *results, status = program.executable(*arrays, *program.scalar_inputs.pack(scalars))
     outputs = list(map(Buffer, layouts, results))
     in_flight.append(Launch(program, status, inputs, outputs, sites))
     return outputs
@@ -76,7 +78,8 @@ def _retire_oldest() -> None:
         pairs = zip(graph.input_slots(), run.inputs, strict=True)
         failed = {slot: buffer.fault for slot, buffer in pairs if buffer.fault}
     try:
-        run.status.block_until_ready()
+        with span("weft::wait"):
+            run.status.block_until_ready()
         _find_failed_checks(run, failed)
     except jax.errors.JaxRuntimeError as error:
         failed = dict.fromkeys(graph.outputs, faults.fault_from(error, "a compiled program"))

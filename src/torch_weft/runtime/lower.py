@@ -104,7 +104,8 @@ def evaluate(
         call = graph.calls[slot]
         operands = [values[operand] for operand in graph.operands[slot]]
         numbers = [traced_scalars.get((slot, i), value) for i, value in enumerate(scalars[slot])]
-        with lowering_for(target) as checks, jax.named_scope(str(call.op)):
+        name = f"{call.op} at {call.site}" if call.site else str(call.op)
+        with lowering_for(target) as checks, jax.named_scope(name):
             results = _lower_node(call, operands, numbers)
         assert call.can_fail or not checks, f"the rule for {call.op} must declare can_fail=True"
         found += [(slot, check) for check in checks]

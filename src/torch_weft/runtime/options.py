@@ -32,6 +32,7 @@ class Options:
     max_programs: int = 128
     max_in_flight: int = 2
     check_graphs: bool = False
+    source_lines: bool = False
 
 
 _TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Options)}

@@ -13,6 +13,7 @@ from torch_weft.runtime.compiler import Program, compile_graph, current_target
 from torch_weft.runtime.lower import Position, ScalarInputs
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
+from torch_weft.runtime.profiling import span
 
 Scalars = Sequence[tuple[Scalar, ...]]
 
@@ -108,7 +109,8 @@ class ProgramCache:
         if history.program is not None:
             counters.cache_hits += 1
             return history.program
-        program, was_compiled = compile_graph(history.graph, scalars, history.scalar_inputs())
+        with span("weft::compile"):
+            program, was_compiled = compile_graph(history.graph, scalars, history.scalar_inputs())
         others = [other.graph for other in self._compiled.values()]
         change = history.change or describe_change(history.graph, others)
         self._account_for(change, was_compiled)
