@@ -9,6 +9,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+$(VENV)/installed-models: $(VENV)/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,models]'
+	touch $@
+
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
@@ -20,12 +24,11 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/installed
+bench: $(VENV)/installed-models
 	$(BIN)/python -m benchmarks $(ARGS)
 
 conformance: $(VENV)/installed
 	$(BIN)/python -m tests.conformance $(ARGS)
 
-test-models: $(VENV)/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,models]'
+test-models: $(VENV)/installed-models
 	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)

@@ -296,7 +296,7 @@ class Incomplete(Unreplayable):
 
 
 def rebinds_tensors(seen: Seen) -> bool:
-    """Whether a place that changed holds weft tensors, or did, and nothing but plain values besides."""
+    """Whether a place that changed holds weft tensors, or did, and else only plain values."""
     tensors: list[torch.Tensor] = []
     try:
         form = split((seen.value, seen.place.read(seen.place.owner, seen.place.key)), tensors)

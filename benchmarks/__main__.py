@@ -1,0 +1,162 @@
+"""Runs each engine in a process of its own, checks that they agree, and prints the ratios."""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engines import ENGINES
+from benchmarks.workloads import NAMES
+
+Figures = dict[str, Any]
+SECTIONS = ("hot", "cold", "decode", "host", "compile")
+
+
+class Runner:
+    def __init__(self, gpu: bool, rounds: int) -> None:
+        self.gpu, self.rounds = gpu, rounds
+
+    def once(self, kind: str, workload: str, engine: str, cache: str | None = None) -> Figures:
+        """Weft starts with an empty cache, unless it is given one."""
+        print(f"  {kind} {workload} {engine}", file=sys.stderr, flush=True)
+        command = [sys.executable, "-m", "benchmarks.measure", kind, workload, engine]
+        with tempfile.TemporaryDirectory() as empty:
+            variables = os.environ | {"WEFT_CACHE_DIR": cache or empty, "WEFT_DISK_CACHE": "1"}
+            process = subprocess.run(
+                command + ["--gpu"] * self.gpu, env=variables, capture_output=True, text=True
+            )
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{process.stderr}")
+        return json.loads(process.stdout.splitlines()[-1])
+
+    def compare(
+        self, kind: str, workload: str, engines: Sequence[str], tolerance: float
+    ) -> dict[str, Figures]:
+        """Each engine's best figures over the rounds. Results must agree with the first's."""
+        runs: dict[str, list[Figures]] = {engine: [] for engine in engines}
+        for _ in range(self.rounds):
+            for engine in engines:
+                runs[engine].append(self.once(kind, workload, engine))
+                got, wanted = runs[engine][-1]["result"], runs[engines[0]][0]["result"]
+                is_close = isinstance(got, float) and math.isclose(got, wanted, rel_tol=tolerance)
+                if not is_close and got != wanted:
+                    sys.exit(f"{workload}: {engine} gave {got}, but {engines[0]} gave {wanted}")
+        return {e: {key: min(run[key] for run in runs[e]) for key in runs[e][0]} for e in engines}
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def print_ratios(
+    title: str, results: dict[str, dict[str, Figures]], key: str, unit: float, invert: bool = False
+) -> None:
+    """A row per workload, with each engine's figure and its ratio to eager's."""
+    engines = list(next(iter(results.values())))
+
+    def ratio(row: dict[str, Figures], engine: str) -> float:
+        return (row[engine][key] / row["eager"][key]) ** (-1 if invert else 1)
+
+    rows = [
+        [name, *(f"{row[e][key] / unit:.1f} ({ratio(row, e):.2f}x)" for e in engines)]
+        for name, row in results.items()
+    ]
+    if len(results) > 1:
+        means = (
+            statistics.geometric_mean(ratio(row, e) for row in results.values()) for e in engines
+        )
+        rows.append(["geometric mean", *(f"{mean:.2f}x" for mean in means)])
+    print_table(title, ["", *engines], rows)
+
+
+def hot(runner: Runner, arguments: argparse.Namespace) -> None:
+    engines = list(dict.fromkeys(["eager", *arguments.engines]))
+    tolerance = 2e-2 if runner.gpu else 2e-3  # of the loss after 12 steps
+    results = {
+        name: runner.compare("hot", name, engines, tolerance) for name in arguments.workloads
+    }
+    print_ratios("Median step, ms (speed over eager)", results, "step", 1e-3, invert=True)
+    print_ratios("First step, ms (time over eager's)", results, "first", 1e-3)
+    print_ratios("Peak memory, MB (over eager's)", results, "memory", 1e6)
+    rows = []
+    for name, row in results.items():
+        limit = runner.once("ceiling", name, "eager")
+        shares = (f"{limit['step'] / row[engine]['step']:.0%}" for engine in engines)
+        rows.append([name, limit["rate"], *shares])
+    print_table("Share of the machine's ceiling", ["", "ceiling", *engines], rows)
+    print()
+    for key in ("late_compiles", "vendor_calls"):
+        total = sum(figures.get(key, 0) for row in results.values() for figures in row.values())
+        print(f"{key.replace('_', ' ')}: {total}")
+    if arguments.chart:
+        from benchmarks.chart import draw_speedups
+
+        draw_speedups(results, arguments.chart)
+
+
+def cold(runner: Runner, _: argparse.Namespace) -> None:
+    results = {
+        "60 ragged batches": runner.compare("ragged", "layer", ["eager", "weft"], 2e-2),
+        "generate(), 64 tokens": runner.compare("decode", "growing", ["eager", "weft"], 0),
+    }
+    print_ratios("From a cold start, ms (time over eager's)", results, "total", 1e-3)
+
+
+def decode(runner: Runner, _: argparse.Namespace) -> None:
+    results = {
+        "static cache": runner.compare("decode", "static", ["eager", "weft", "weft-compile"], 0)
+    }
+    print_ratios("Median token, ms (speed over eager)", results, "step", 1e-3, invert=True)
+
+
+def host(runner: Runner, _: argparse.Namespace) -> None:
+    figures = runner.once("host_costs", "all", "weft")
+    names = {
+        "record": "recording an elementwise operator",
+        "forward": "replaying a forward pass with 200 parameters",
+        "training": "replaying an SGD step with 200 parameters",
+    }
+    print_table("Host time", ["", "µs"], [[names[k], f"{figures[k] * 1e6:.1f}"] for k in names])
+
+
+def compile_(runner: Runner, _: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        runs = {
+            "2 layers": runner.once("compile_time", "2", "weft", cache),
+            "20 layers": runner.once("compile_time", "20", "weft"),
+            "2 layers, warm cache": runner.once("compile_time", "2", "weft", cache),
+        }
+    if runs["2 layers"]["result"] != runs["2 layers, warm cache"]["result"]:
+        sys.exit("the programs from disk gave another result")
+    rows = [
+        [n, f"{r['seconds']:.1f}", str(r["compiles"]), str(r["disk_hits"])] for n, r in runs.items()
+    ]
+    print_table("Compiling a GPT's training step", ["", "seconds", "compiles", "from disk"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--gpu", action="store_true", help="the GPU's sizes, on CUDA")
+    parser.add_argument("--chart", type=Path, help="also draw the hot speeds in this SVG file")
+    arguments = parser.parse_args()
+    runner = Runner(arguments.gpu, arguments.rounds)
+    for name, section in zip(SECTIONS, (hot, cold, decode, host, compile_), strict=True):
+        if name in arguments.sections:
+            section(runner, arguments)
+
+
+if __name__ == "__main__":
+    main()

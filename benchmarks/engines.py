@@ -1,0 +1,112 @@
+"""The engines under comparison, and each workload as a loop on one of them."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import workloads
+
+ENGINES = ("eager", "inductor", "weft", "weft-compile", "weft-dynamo")
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    gpu: bool = False
+
+    @property
+    def is_weft(self) -> bool:
+        return self.name.startswith("weft")
+
+    @property
+    def device(self) -> str:
+        return "weft" if self.is_weft else "cuda" if self.gpu else "cpu"
+
+    def start(self) -> None:
+        if self.is_weft:  # only here: once it is imported, CUDA tensors cannot run backward
+            import torch_weft
+
+            torch_weft.configure(platform="cuda" if self.gpu else "cpu", strict=True)
+        torch.empty(1).to(self.device).cpu()
+
+    def wait(self) -> None:
+        if self.device != "cpu":
+            getattr(torch, self.device).synchronize()
+
+    def compile_model(self, function: Any) -> Any:
+        """For the engines that capture the forward pass and derive the backward one."""
+        if self.name == "inductor":
+            return torch.compile(function, mode="reduce-overhead" if self.gpu else None)
+        return torch.compile(function, backend="weft") if self.name == "weft-dynamo" else function
+
+    def compile_step(self, function: Any) -> Any:
+        if self.name != "weft-compile":
+            return function
+        import torch_weft
+
+        return torch_weft.compile(function)
+
+
+@dataclass
+class Loop:
+    step: Callable[[], None]
+    result: Callable[[], float]  # a number that depends on every step so far
+
+
+def make_loop(name: str, engine: Engine) -> Loop:
+    torch.manual_seed(0)
+    if name == "sim":
+        return simulation_loop(engine, 4096 if engine.gpu else 1024)
+    return training_loop(workloads.TRAININGS[name](engine.gpu), engine)
+
+
+def training_loop(job: workloads.Training, engine: Engine) -> Loop:
+    model = job.model.to(engine.device)
+    inputs, labels = job.inputs.to(engine.device), job.labels.to(engine.device)
+    uses_dynamo = engine.name in ("inductor", "weft-dynamo")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=uses_dynamo or None)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 100 / (100 + step))
+
+    @engine.compile_model
+    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if not job.mixed_precision:
+            return F.cross_entropy(model(x), y.flatten())
+        with torch.autocast(engine.device, torch.bfloat16):
+            return F.cross_entropy(model(x), y.flatten())
+
+    @engine.compile_step
+    def train(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        loss = loss_of(x, y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    starts = itertools.cycle(range(0, len(inputs), job.batch))
+    loss = torch.zeros(())
+
+    def step() -> None:
+        nonlocal loss
+        start = next(starts)
+        loss = train(inputs[start : start + job.batch], labels[start : start + job.batch])
+        schedule.step()
+
+    return Loop(step, lambda: loss.item())
+
+
+def simulation_loop(engine: Engine, size: int) -> Loop:
+    u = (1 - 0.5 * torch.rand(size, size)).to(engine.device)
+    v = (0.25 + 0.25 * torch.rand(size, size)).to(engine.device)
+    advance = engine.compile_step(engine.compile_model(workloads.reaction_diffusion))
+    # CUDA graphs overwrite their outputs at the next call.
+    must_copy = engine.gpu and engine.name == "inductor"
+
+    def step() -> None:
+        nonlocal u, v
+        u, v = advance(u.clone(), v.clone()) if must_copy else advance(u, v)
+
+    return Loop(step, lambda: (u.cpu().double() * v.cpu()).mean().item())

@@ -1,0 +1,206 @@
+"""One measurement in this process: `python -m benchmarks.measure KIND WORKLOAD ENGINE [--gpu]`.
+
+Prints its figures as one line of JSON.
+"""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import workloads
+from benchmarks.engines import Engine, Loop, make_loop, training_loop
+
+WARM_UP_STEPS = 12
+WINDOW_SECONDS, WINDOWS = 0.3, 7
+Figures = dict[str, Any]
+
+
+def seconds_for(work: Callable[[], Any], engine: Engine, repeats: int = 1) -> float:
+    """Per repeat, up to the moment when the device has finished."""
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    engine.wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def _weft_metrics() -> Any:
+    return sys.modules["torch_weft"].metrics()
+
+
+def _peak_bytes(engine: Engine) -> int:
+    if engine.gpu:
+        return getattr(torch, engine.device).max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def hot(name: str, engine: Engine) -> Figures:
+    loop = make_loop(name, engine)
+    first = seconds_for(loop.step, engine)
+    seconds_for(loop.step, engine, WARM_UP_STEPS - 1)
+    result = loop.result()
+    compiles = _weft_metrics().compiles if engine.is_weft else 0
+    repeats = max(3, round(WINDOW_SECONDS / seconds_for(loop.step, engine, 3)))
+    windows = [seconds_for(loop.step, engine, repeats) for _ in range(WINDOWS)]
+    figures = {"first": first, "step": statistics.median(windows), "result": result}
+    figures["memory"] = _peak_bytes(engine)
+    if engine.is_weft:
+        metrics = _weft_metrics()
+        figures["late_compiles"] = metrics.compiles - compiles
+        figures["vendor_calls"] = sum(metrics.vendor_calls.values())
+        assert not metrics.uncaptured, metrics.uncaptured
+    return figures
+
+
+def ceiling(name: str, engine: Engine) -> Figures:
+    """The least time that one step could take, at the machine's measured rate."""
+    if name == "sim":  # it must read two grids and write two
+        size = 4096 if engine.gpu else 1024
+        source, destination = torch.ones(2, 2, size, size, device=engine.device)
+        copies = [seconds_for(lambda: destination.copy_(source), engine, 20) for _ in range(10)]
+        return {"step": min(copies), "rate": f"{2 * source.nbytes / min(copies) / 1e9:.0f} GB/s"}
+    job = workloads.TRAININGS[name](engine.gpu)
+    loop: Loop = training_loop(job, engine)
+    # The counter knows attention only as the matrix products of its plain form.
+    with (
+        nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+        FlopCounterMode(display=False) as flops,
+    ):
+        loop.step()
+    size = 8192 if engine.gpu else 2048
+    dtype = torch.bfloat16 if job.mixed_precision else torch.float32
+    matrix = torch.randn(size, size, dtype=dtype, device=engine.device)
+    rate = 2 * size**3 / min(seconds_for(lambda: matrix @ matrix, engine) for _ in range(5))
+    return {"step": flops.get_total_flops() / rate, "rate": f"{rate / 1e9:.0f} GFLOP/s"}
+
+
+def ragged(_: str, engine: Engine) -> Figures:
+    """60 training batches, no two of one length."""
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True).to(engine.device)
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=3e-4)
+    batches = [torch.randn(8, 32 + int(extra), 256) for extra in torch.randperm(60)]
+
+    def loss_of(batch: torch.Tensor) -> torch.Tensor:
+        batch = batch.to(engine.device)
+        return (layer(batch) - batch.roll(1, -1)).square().mean()
+
+    def train() -> None:
+        for batch in batches:
+            optimizer.zero_grad()
+            loss_of(batch).backward()
+            optimizer.step()
+
+    total = seconds_for(train, engine)
+    layer.eval()  # the devices drop other elements, so only the trained loss can be compared
+    return {"total": total, "result": loss_of(batches[0]).item()}
+
+
+def decode(cache: str, engine: Engine) -> Figures:
+    """64 greedy tokens of distilgpt2: from `generate()`, or from a loop over a static cache."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
+
+    name, count = "distilbert/distilgpt2", 64
+    model = AutoModelForCausalLM.from_pretrained(name).to(engine.device).eval()
+    for (
+        parameter
+    ) in model.parameters():  # the file is mapped lazily: read it before the clock starts
+        parameter.data = parameter.data.clone()
+    engine.wait()
+    prompt = AutoTokenizer.from_pretrained(name)("The history of weaving", return_tensors="pt")
+    prompt = prompt.to(engine.device)
+    tokens: list[int] = []
+    if cache == "growing":
+        options = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 50256}
+        total = seconds_for(
+            lambda: tokens.extend(model.generate(**prompt, **options)[0].tolist()), engine
+        )
+        return {"total": total, "result": tokens}
+
+    past = StaticCache(config=model.config, max_cache_len=128)
+
+    @torch.no_grad()
+    def following(ids: torch.Tensor) -> torch.Tensor:
+        return model(ids, past_key_values=past).logits[:, -1:].argmax(-1)
+
+    token = following(prompt.input_ids)
+    advance = engine.compile_step(engine.compile_model(following))
+
+    def step() -> None:
+        nonlocal token
+        token = advance(token)
+        tokens.append(int(token))
+
+    return {
+        "step": statistics.median(seconds_for(step, engine) for _ in range(count)),
+        "result": tokens,
+    }
+
+
+def host_costs(_: str, engine: Engine) -> Figures:
+    """The host's time to record an elementwise operator, and to replay a call."""
+    import torch_weft
+
+    torch_weft.configure(mode="compiled")
+
+    def host_seconds(work: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        work()
+        elapsed = time.perf_counter() - start
+        engine.wait()
+        return elapsed
+
+    a, b = torch.ones(2, 64, 64).to("weft").unbind()
+    a, b = a.clone(), b.clone()
+
+    def chain() -> None:  # cuts and launches are included
+        x = a
+        for _ in range(1000):
+            x = (x * b + a).tanh()
+
+    figures = {"record": min(host_seconds(chain) for _ in range(20)) / 3000}
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(100))).to("weft")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    x = torch.ones(4, 8).to("weft")
+
+    def train() -> None:
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for name, function in (("forward", torch.no_grad()(lambda: model(x))), ("training", train)):
+        step = torch_weft.compile(function)
+        figures[name] = statistics.median(host_seconds(step) for _ in range(200))
+    assert not torch_weft.metrics().uncaptured
+    return figures
+
+
+def compile_time(layers: str, engine: Engine) -> Figures:
+    """The time spent compiling a GPT's training step, and how many programs came from disk."""
+    torch.manual_seed(0)
+    job = workloads.gpt(large=False, layers=int(layers))
+    job.batch = 1
+    loop = training_loop(job, engine)
+    seconds_for(loop.step, engine, 8)
+    metrics = _weft_metrics()
+    counts = {"compiles": metrics.compiles, "disk_hits": metrics.disk_hits}
+    return {"seconds": metrics.compile_seconds, "result": loop.result(), **counts}
+
+
+KINDS = {kind.__name__: kind for kind in (hot, ceiling, ragged, decode, host_costs, compile_time)}
+
+if __name__ == "__main__":
+    kind, workload, engine_name = sys.argv[1:4]
+    chosen = Engine(engine_name, gpu="--gpu" in sys.argv)
+    chosen.start()
+    print(json.dumps(KINDS[kind](workload, chosen)))
