@@ -1,21 +1,90 @@
 """`torch.weft`: the device module, as `torch.cuda` is for CUDA."""
 
 import contextlib
-import secrets
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch.accelerator import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
 
-from torch_weft.device import rng
+from torch_weft.device.memory_stats import free_and_total as mem_get_info
+from torch_weft.device.rng import default_generator
+from torch_weft.device.streams import Event, Stream, current_stream, set_stream, stream
 from torch_weft.device.tensors import DEVICE
 from torch_weft.device.transfers import check_device
-from torch_weft.runtime.backend import in_bad_fork, started
+from torch_weft.runtime.backend import backend, in_bad_fork, started
 from torch_weft.runtime.engine import engine
+
+__all__ = [
+    "Event",
+    "Stream",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stream",
+    "synchronize",
+]
+
+default_generators = (default_generator,)
+default_stream = current_stream
+
+# PyTorch reads these two. Without the first, a checkpoint would not replay its dropout.
+_initialized = True
+_is_in_bad_fork = in_bad_fork
+
+
+class DeviceProperties(NamedTuple):
+    name: str
+    platform: str
+    total_memory: int
 
 
 def is_available() -> bool:
     return True
+
+
+def init() -> None:
+    """Start XLA now, instead of at the first operator."""
+    backend()
 
 
 def is_initialized() -> bool:
@@ -31,9 +100,12 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
-    if isinstance(device, int):
-        device = torch.device(DEVICE.type, device) if device >= 0 else None
-    check_device(device and torch.device(device))
+    if device is None or (isinstance(device, int) and device < 0):
+        return
+    device = torch.device(DEVICE.type, device) if isinstance(device, int) else torch.device(device)
+    if device.type != DEVICE.type:
+        raise ValueError(f"Expected a weft device, but got: {device}")
+    check_device(device)
 
 
 @contextlib.contextmanager
@@ -42,8 +114,18 @@ def device(device: Any) -> Iterator[None]:
     yield
 
 
+def get_device_name(device: Any = None) -> str:
+    set_device(device)
+    return backend().device.device_kind
+
+
+def get_device_properties(device: Any = None) -> DeviceProperties:
+    return DeviceProperties(get_device_name(device), backend().platform, mem_get_info()[1])
+
+
 def synchronize(device: Any = None) -> None:
     """Launch all pending work, and wait for the device."""
+    set_device(device)
     engine.synchronize()
 
 
@@ -51,12 +133,16 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
 def manual_seed(seed: int) -> None:
-    rng.manual_seed(seed)
+    default_generator.manual_seed(int(seed))
 
 
 def seed() -> None:
-    rng.manual_seed(secrets.randbits(64))
+    default_generator.seed()
 
 
 manual_seed_all = manual_seed
@@ -64,15 +150,22 @@ seed_all = seed
 
 
 def initial_seed() -> int:
-    return rng.default_stream.seed
+    return default_generator.initial_seed()
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
-    return rng.get_state()
+    return default_generator.get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    rng.set_state(new_state)
+    default_generator.set_state(new_state)
 
 
-_is_in_bad_fork = in_bad_fork
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_device(index)
+        set_rng_state(state)

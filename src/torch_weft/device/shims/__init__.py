@@ -2,10 +2,26 @@
 
 import torch
 
-from torch_weft.device.shims import autograd, modules, storage
+from torch_weft.device import autocast
+from torch_weft.device.shims import (
+    accelerator,
+    autograd,
+    checkpoint,
+    exchange,
+    grad_scaler,
+    modules,
+    pinning,
+    storage,
+)
 
 
 def install(aten: torch.library.Library) -> None:
+    accelerator.install()
+    autocast.install(aten)
     autograd.install()
+    checkpoint.install()
+    exchange.install()
+    grad_scaler.install()
     modules.install(aten)
-    storage.install()
+    pinning.install(aten)
+    storage.install(aten)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torch_weft.device.shims import checkpoint
 from torch_weft.internals.torch_names import PRIVATE_USE_1, DeviceGuard
 from torch_weft.runtime.engine import engine
 
@@ -38,7 +39,9 @@ class _Engine:
         return getattr(self._wrapped, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        engine.tape.backward_passes += not engine.in_backward
+        if not engine.in_backward:
+            engine.tape.backward_passes += 1
+            checkpoint.start_backward()
         engine.in_backward += 1
         try:
             # Device threads would interleave operators differently each time, and they do not

@@ -4,15 +4,17 @@ A Python device has no allocator, and its storages have no memory: unpatched, th
 """
 
 import functools
+import warnings
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_storage
 
 from torch_weft.device.memory import new_storage, resize_storage
 from torch_weft.device.tensors import DEVICE, DEVICE_TYPE
-from torch_weft.device.transfers import read_with
-from torch_weft.runtime.backend import backend
+from torch_weft.device.transfers import check_device
 
 _Storage: Any = torch.UntypedStorage
 
@@ -45,6 +47,7 @@ def _install_constructor() -> None:
         device = kwargs.get("device")
         if device is None or torch.device(device).type != DEVICE_TYPE:
             return original(cls, *args, **kwargs)
+        check_device(torch.device(device))
         if not args or isinstance(args[0], int):
             return new_storage(args[0] if args else 0)
         return torch.tensor(args[0], dtype=torch.uint8, device=DEVICE).untyped_storage()
@@ -52,8 +55,15 @@ def _install_constructor() -> None:
     _Storage.__new__ = staticmethod(construct)
 
 
-def install() -> None:
+def _reduce_for_another_process(storage: Any) -> Any:
+    """By value. The error from trying to share it would be lost in a queue's thread, and hang."""
+    return storage.__reduce__() if storage.device.type == DEVICE_TYPE else reduce_storage(storage)
+
+
+def install(aten: torch.library.Library) -> None:
     _install_constructor()
+    ForkingPickler.register(_Storage, _reduce_for_another_process)
+    aten.impl("_lazy_clone", torch.clone, "PrivateUse1")  # copy-on-write needs an allocator
 
     @patch(_Storage, "new")
     def new(_: Any, storage: Any) -> Any:
@@ -77,14 +87,21 @@ def install() -> None:
     def set_from_file(original: Any, storage: Any, *args: Any) -> Any:
         return storage.copy_(original(_Storage(storage.nbytes()), *args))
 
-    @patch(torch.Tensor, "__dlpack__")
-    def export(original: Any, tensor: torch.Tensor, **options: Any) -> Any:
-        if tensor.requires_grad:
-            raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
-        if options.get("copy") is False:
-            raise BufferError("a weft tensor is exported as a copy: its memory is not writable")
-        return original(read_with([tensor], torch.clone)[0], **options)
+    @patch(_Storage, "resizable")
+    def resizable(_: Any, storage: Any) -> bool:
+        return True
 
-    @patch(torch.Tensor, "__dlpack_device__")
-    def export_device(original: Any, tensor: torch.Tensor) -> Any:
-        return original(torch.empty(0, device=backend().torch_device))
+    @patch(_Storage, "__getitem__")
+    def get_item(original: Any, storage: Any, index: Any) -> Any:
+        if isinstance(index, slice):
+            raise NotImplementedError("a weft storage cannot be sliced: slice a tensor over it")
+        return original(storage, index)
+
+    @patch(_Storage, "to")
+    def to(original: Any, storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+        return original(storage, device=device)  # a non-blocking copy would allocate pinned memory
+
+    @patch(_Storage, "share_memory_")
+    def share_memory_(_: Any, storage: Any) -> Any:
+        warnings.warn("weft memory cannot be shared: another process gets a copy", stacklevel=4)
+        return storage

@@ -1,0 +1,69 @@
+"""DLPack and safetensors. Unpatched, DLPack hands out a storage's fake address."""
+
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+
+from torch_weft.device.shims.storage import patch
+from torch_weft.device.tensors import DEVICE, is_weft
+from torch_weft.device.transfers import check_device, read_with
+from torch_weft.runtime.backend import backend
+
+
+def _is_weft_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_weft(value)
+
+
+def _install_dlpack() -> None:
+    @patch(torch.Tensor, "__dlpack__")
+    def export(original: Any, tensor: torch.Tensor, **options: Any) -> Any:
+        if tensor.requires_grad:
+            raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
+        if options.get("copy") is False:
+            raise BufferError("a weft tensor is exported as a copy: its memory is not writable")
+        return original(read_with([tensor], torch.clone)[0], **options)
+
+    @patch(torch.Tensor, "__dlpack_device__")
+    def export_device(original: Any, tensor: torch.Tensor) -> Any:
+        return original(torch.empty(0, device=backend().torch_device))
+
+    to_capsule, from_object = torch.to_dlpack, torch.from_dlpack
+
+    @functools.wraps(to_capsule)
+    def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_weft_tensor(data):
+            data = read_with([data.detach()], torch.clone)[0]
+        return to_capsule(data, *args, **kwargs)
+
+    @functools.wraps(from_object)
+    def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Any:
+        stays = device is None or torch.device(device).type == DEVICE.type
+        if _is_weft_tensor(ext_tensor) and stays and not ext_tensor.requires_grad:
+            return ext_tensor.detach().to(device, copy=bool(copy))  # an alias, as on CUDA
+        return from_object(ext_tensor, device=device, copy=copy)
+
+    for owner in (torch, torch.utils.dlpack):
+        vars(owner).update(to_dlpack=to_dlpack, from_dlpack=from_dlpack)
+
+
+def _install_safetensors() -> None:
+    """Its list of device names is fixed, but it takes an index to mean the accelerator."""
+    loader = importlib.import_module("safetensors.torch")
+    original = loader.safe_open
+
+    def safe_open(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+        if str(device).partition(":")[0] == DEVICE.type:
+            check_device(torch.device(device))
+            device = DEVICE.index
+        return original(filename, framework, device, **options)
+
+    vars(loader).update(safe_open=safe_open)
+
+
+def install() -> None:
+    _install_dlpack()
+    if importlib.util.find_spec("safetensors"):
+        _install_safetensors()

@@ -1,0 +1,33 @@
+"""The private names behind autocast, generators and `torch.accelerator`."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+# `torch.accelerator` looks its C++ functions up here on every call, so they can be replaced.
+accelerator_functions = _C
+
+# `torch.autocast(enabled=False)` costs twenty times as much.
+without_autocast = functools.partial(
+    _C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
+)
+
+# False for the wrappers that `torch.func` makes.
+has_storage = _C._has_storage
+
+
+def generator_identity(generator: Any) -> int:
+    """The same for every Python object over one generator: a kernel may get a new one."""
+    return generator._cdata
+
+
+def set_metaclass(builtin: type, metaclass: type) -> None:
+    """CPython's `Py_SET_TYPE`. Python itself cannot change a class that is defined in C."""
+    type_field = id(builtin) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
+    assert ctypes.c_void_p.from_address(type_field).value == id(type(builtin))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(metaclass))
+    ctypes.c_void_p.from_address(type_field).value = id(metaclass)
