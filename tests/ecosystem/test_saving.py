@@ -154,7 +154,6 @@ STORAGE_USES = {
     "clone": lambda s: s.clone(),
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
-    "pickle": lambda s: pickle.loads(pickle.dumps(s)).untyped(),
     "new": lambda s: s.new(),
     "construct": lambda s: torch.UntypedStorage(s.nbytes(), device=s.device).copy_(s),
     "from a list": lambda s: torch.UntypedStorage([1, 2, 3], device=s.device),

@@ -40,6 +40,10 @@ def _as_bytes(storage: Any) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(storage)
 
 
+def _from_bytes(values: Any) -> Any:
+    return torch.tensor(values, dtype=torch.uint8, device=DEVICE).untyped_storage()
+
+
 def _install_constructor() -> None:
     original = _Storage.__new__
 
@@ -50,14 +54,16 @@ def _install_constructor() -> None:
         check_device(torch.device(device))
         if not args or isinstance(args[0], int):
             return new_storage(args[0] if args else 0)
-        return torch.tensor(args[0], dtype=torch.uint8, device=DEVICE).untyped_storage()
+        return _from_bytes(args[0])
 
     _Storage.__new__ = staticmethod(construct)
 
 
 def _reduce_for_another_process(storage: Any) -> Any:
     """By value. The error from trying to share it would be lost in a queue's thread, and hang."""
-    return storage.__reduce__() if storage.device.type == DEVICE_TYPE else reduce_storage(storage)
+    if storage.device.type != DEVICE_TYPE:
+        return reduce_storage(storage)
+    return _from_bytes, (_as_bytes(storage).numpy(force=True),)
 
 
 def install(aten: torch.library.Library) -> None:
