@@ -3,16 +3,22 @@
 The operators are those of PyTorch's CPU flash kernel, which have a derivative and a meta kernel.
 """
 
+import functools
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from torch_weft.lowerings.dtypes import Array, Number, cast, widen
+from torch_weft.internals import cudnn_attention
+from torch_weft.lowerings.context import target
+from torch_weft.lowerings.dtypes import Array, Number, cast, is_constant, widen
 from torch_weft.lowerings.ops.matmul import contract
 from torch_weft.lowerings.table import aten, rule
 
 _BATCH = ((0, 1), (0, 1))  # operands are (batch, head, position, feature)
+_CUDNN_TILE = 64
 
 
 def _product(a: Array, a_axis: int, b: Array, b_axis: int) -> Array:
@@ -38,6 +44,32 @@ def _scores(query: Array, key: Array, is_causal: bool, mask: Array | None, scale
     return scores
 
 
+def _with_cudnn(
+    kernel: Any, operands: tuple[Array, ...], is_causal: bool, mask: Array | None, scale: Number
+) -> Any:
+    """What `kernel` returns, or None where cuDNN does not surely apply.
+
+    Its logsumexp is that of the plain formula, so either forward pass suits either backward pass.
+    """
+    lengths = {x.shape[2] for x in operands}
+    if not (
+        target().platform == "cuda"
+        and operands[0].dtype in (jnp.float16, jnp.bfloat16)
+        and mask is None  # a row that is masked whole would give NaN
+        and is_constant(scale)
+        and scale > 0
+        and all(length % _CUDNN_TILE == 0 for length in lengths)
+        and (len(lengths) == 1 or not is_causal)
+    ):
+        return None
+    kernel = functools.partial(kernel, is_causal=is_causal, scale=float(scale))
+    try:  # JAX checks the head size, the GPU and the version of cuDNN while it traces
+        jax.eval_shape(kernel, *operands)
+    except (AttributeError, ImportError, RuntimeError, TypeError, ValueError):
+        return None
+    return kernel(*operands)
+
+
 @rule(aten._scaled_dot_product_flash_attention_for_cpu, varying=("scale",))
 def attention(
     query: Array,
@@ -49,7 +81,10 @@ def attention(
     scale: Number | None,
 ) -> tuple[Array, Array]:
     key, value = _for_each_head(key, query), _for_each_head(value, query)
-    scores = _scores(query, key, is_causal, attn_mask, _scale(query, scale))
+    options = is_causal, attn_mask, _scale(query, scale)
+    if fused := _with_cudnn(cudnn_attention.forward, (query, key, value), *options):
+        return fused
+    scores = _scores(query, key, *options)
     # A row that is masked whole gives zeros, not NaN.
     peak = scores.max(-1, keepdims=True)
     peak = jnp.where(peak == -jnp.inf, 0, peak)
@@ -71,18 +106,31 @@ def attention_backward(
     is_causal: bool,
     attn_mask: Array | None,
     scale: Number | None,
-) -> tuple[Array, Array, Array]:
-    scale = _scale(query, scale)
+) -> tuple[Array, ...]:
     keys, values = _for_each_head(key, query), _for_each_head(value, query)
-    weights = lax.exp(_scores(query, keys, is_causal, attn_mask, scale) - log_total[..., None])
+    operands = grad, query, keys, values, result, log_total
+    options = is_causal, attn_mask, _scale(query, scale)
+    fused = _with_cudnn(cudnn_attention.backward, operands, *options)
+    grad_query, *shared = fused or _gradients(*operands, *options)
+    return grad_query, *(widen(x).reshape(*key.shape[:2], -1, *x.shape[2:]).sum(2) for x in shared)
+
+
+def _gradients(
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    result: Array,
+    log_total: Array,
+    is_causal: bool,
+    mask: Array | None,
+    scale: Number,
+) -> tuple[Array, Array, Array]:
+    weights = lax.exp(_scores(query, key, is_causal, mask, scale) - log_total[..., None])
     along = (widen(grad) * widen(result)).sum(-1, keepdims=True)
-    grad_scores = weights * (_product(grad, 3, values, 3) - along) * scale
-
-    def summed_over_group(x: Array) -> Array:
-        return x.reshape(*key.shape[:2], -1, *x.shape[2:]).sum(2)
-
+    grad_scores = weights * (_product(grad, 3, value, 3) - along) * scale
     return (
-        _product(grad_scores, 3, keys, 2),
-        summed_over_group(_product(grad_scores, 2, query, 2)),
-        summed_over_group(_product(weights, 2, grad, 2)),
+        _product(grad_scores, 3, key, 2),
+        _product(grad_scores, 2, query, 2),
+        _product(weights, 2, grad, 2),
     )

@@ -84,7 +84,7 @@ def ctc_loss(
     return jnp.where(times + np.array(target_lengths) == 0, 0, loss), alpha.swapaxes(0, 1)
 
 
-@rule(aten._ctc_loss_backward.default, infer=lambda grad, x, *_: x.new_empty(x.shape))
+@rule(aten._ctc_loss_backward.default, infer=lambda grad, x, *_: x.new_empty(x.shape), probe=False)
 def ctc_loss_backward(
     grad: Array,
     log_probs: Array,

@@ -1,6 +1,7 @@
 """`cdist` and `pdist`: p-norm distances between all pairs of rows."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,8 +25,7 @@ def cdist(a: Array, b: Array, p: float, compute_mode: int | None = None) -> Arra
     return jnp.sqrt((gaps * gaps).sum(-1)) if p == 2 else (gaps**p).sum(-1) ** (1 / p)
 
 
-@rule(aten._cdist_backward)
-def cdist_backward(grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
+def _gradient(grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
     differences, distances = _differences(a, b), distances[..., None]
     slopes, gaps = jnp.sign(differences), jnp.abs(differences)
     if p == 0:
@@ -36,6 +36,11 @@ def cdist_backward(grad: Array, a: Array, b: Array, p: float, distances: Array) 
         slopes = differences / distances if p == 2 else slopes * (gaps / distances) ** (p - 1)
         slopes = jnp.where((distances == 0) | (gaps == 0), 0, slopes)
     return (grad[..., None] * slopes).sum(-2)
+
+
+@rule(aten._cdist_backward)
+def cdist_backward(grad: Array, *rest: Any, out: Any) -> Array:
+    return _gradient(grad, *rest) if grad.size else jnp.zeros(out.shape)
 
 
 def _pair_numbers(count: int) -> Array:
@@ -57,4 +62,4 @@ def pdist_backward(grad: Array, x: Array, p: float, distances: Array) -> Array:
         return jnp.zeros_like(x)
     pairs = _pair_numbers(len(x))
     grad, distances = (v.at[pairs].get(mode="fill", fill_value=0) for v in (grad, distances))
-    return cdist_backward(grad, x, x, p, distances)
+    return _gradient(grad, x, x, p, distances)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_weft.lowerings.table import aten, composite
 
-_KEY_PADDING = 1  # the `mask_type` of a (batch, key) mask; the others broadcast as they are
+KEY_PADDING = 1  # the `mask_type` of a (batch, key) mask; the others broadcast as they are
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -47,7 +47,7 @@ def multi_head_attention(
     else:
         scores = (query / math.sqrt(width // heads)) @ key.mT
         if mask is not None:  # on this path every number but zero masks, as on the CPU
-            mask = mask[:, None, None] if mask_type == _KEY_PADDING and mask.ndim == 2 else mask
+            mask = mask[:, None, None] if mask_type == KEY_PADDING and mask.ndim == 2 else mask
             scores = scores.masked_fill(mask.bool(), -math.inf)
         weights = scores.softmax(-1)
         mixed = weights @ value
