@@ -15,6 +15,7 @@ from torch_weft.device.probing import Operand, Question
 from torch_weft.device.signatures import tensors_in
 from torch_weft.device.tensors import DEVICE, is_weft
 from torch_weft.graph.layout import Layout, layout_of
+from torch_weft.internals.ecosystem_names import without_autocast
 from torch_weft.internals.torch_names import OpOverload, pytree, schema
 from torch_weft.lowerings import schemas
 from torch_weft.lowerings.table import UNPROBED
@@ -54,7 +55,8 @@ def composite_kernel(op: OpOverload, function: Kernel) -> Kernel:
         layouts = _cpu_layouts(op, args, kwargs)
         _nesting.depth[op] += 1
         try:
-            returned = function(*args, **kwargs)
+            with without_autocast():  # the operators inside a native kernel never see it
+                returned = function(*args, **kwargs)
         finally:
             _nesting.depth[op] -= 1
         if returned is NotImplemented:

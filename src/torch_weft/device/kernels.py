@@ -14,6 +14,7 @@ from torch_weft.device.composites import (
 )
 from torch_weft.device.recorder import recording_kernel
 from torch_weft.device.tensors import resolved
+from torch_weft.internals.ecosystem_names import without_autocast
 from torch_weft.internals.torch_names import (
     DECOMPOSITIONS,
     OpOverload,
@@ -69,7 +70,8 @@ def _own_kernel(op: OpOverload, registered_as: OpOverload) -> Kernel:
     first_try = with_defaults(op, function)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        result = first_try(*args, **kwargs)
+        with without_autocast():
+            result = first_try(*args, **kwargs)
         if result is NotImplemented:
             return record(*args, **kwargs)
         return result if op is registered_as else args[0].copy_(result)
