@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from torch_weft.device.fallback import run_on_cpu
-from torch_weft.internals.sparse_names import borrowed_kernel, from_parts, parts, sparse_operators
+from torch_weft.internals.sparse_names import borrowed_kernel, from_parts, operators_for, parts
 from torch_weft.internals.torch_names import OpOverload
 from torch_weft.lowerings import schemas
 
@@ -33,7 +33,7 @@ _PORTABLE = """
 def install(library: torch.library.Library) -> None:
     """Every operator that the CPU has for sparse tensors gets a kernel, or the counted fallback."""
     portable, own = set(_PORTABLE.split()), _own_kernels()
-    for op in sparse_operators():
+    for op in operators_for("SparseCPU"):
         if op in own:
             kernel = _or_fallback(op, own[op])
         elif op.overloadpacket.__name__.removesuffix("_") in portable:
@@ -43,6 +43,15 @@ def install(library: torch.library.Library) -> None:
         library.impl(op, kernel, "SparsePrivateUse1")
     for op in (aten._to_sparse.default, aten._to_sparse.sparse_dim):
         library.impl(op, borrowed_kernel(op, "CPU"), "PrivateUse1")
+    for op in (aten._to_copy.default, *operators_for("SparseCsrCPU")):
+        library.impl(op, _refuse_compressed, "SparseCsrPrivateUse1")
+
+
+def _refuse_compressed(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "the weft device has no compressed sparse layouts (CSR, CSC, BSR, BSC): convert the tensor "
+        "on the CPU with to_sparse_coo() or to_dense()"
+    )
 
 
 def coalesce(x: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from torch_weft.internals.torch_names import OpOverload
 _C: Any = torch._C
 
 
-def sparse_operators() -> Iterator[OpOverload]:
-    """The ATen operators that have a kernel for sparse COO. No public function lists them."""
-    for qualified in _C._dispatch_get_registrations_for_dispatch_key("SparseCPU"):
+def operators_for(dispatch_key: str) -> Iterator[OpOverload]:
+    """The ATen operators that have a kernel under a key. No public function lists them."""
+    for qualified in _C._dispatch_get_registrations_for_dispatch_key(dispatch_key):
         namespace, _, name = qualified.partition("::")
         packet, _, overload = name.partition(".")
         if namespace == "aten":
