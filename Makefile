@@ -32,3 +32,6 @@ conformance: $(VENV)/installed
 
 test-models: $(VENV)/installed-models
 	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)
+
+fuzz: $(VENV)/installed
+	$(BIN)/python -m tests.fuzz $(ARGS)

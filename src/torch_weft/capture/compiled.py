@@ -98,19 +98,20 @@ class CompiledFunction:
         drafts = [draft for draft, guard in zip(drafts, guards, strict=True) if guard.holds()]
         guards += [replay.guard for replay in self._replays.get(signature, ())]
         reason = "its arguments change in shape, dtype or Python value from call to call"
+        occasion = "to confirm the last recording" if drafts else "for new arguments"
         if guards and (change := guards[0].first_change()):
-            reason = f"{change.label} changes between calls"
+            reason, occasion = f"{change.label} changes between calls", f"as {change.label} changed"
             if change.place.identity == self._last_changed_place and rebinds_tensors(change):
                 self._variable_places.add(change.place.identity)
             self._last_changed_place = change.place.identity
-        events.note("capture", reason if self._fruitless or guards else "a new signature")
+        events.note("capture", f"recorded {occasion}")
         counters.captures += 1
         self._fruitless += 1
 
         recorder = Recorder(self._function, self._usage, self._variable_places)
         try:
             recording = recorder.record(args, kwargs)
-            draft = next((d for d in drafts if d.sources.resembles(recording.sources)), None)
+            draft = next((d for d in drafts if d.starts_like(recording)), None)
             drafts = [other for other in drafts if other is not draft]
             if draft is None or recorder.saw_new_code:
                 drafts = [recording, *drafts[: _MAX_VARIANTS - 1]]

@@ -51,6 +51,17 @@ class Recording:
     rebound: list[tuple[int, Any]]  # a variable's number, and the form of its new value
     assigned: list[tuple[int, str, bool]]  # a source, "grad" or "data", and whether it is a tensor
 
+    def starts_like(self, other: "Recording") -> bool:
+        """Whether the two began with tensors of the same kinds, stored in the same way."""
+
+        def input_layouts(recording: Recording) -> dict[int, Any]:
+            slots = zip(recording.inputs, recording.graph.input_slots(), strict=True)
+            return {cell: recording.graph.layout(slot) for cell, slot in slots}
+
+        mine, theirs = input_layouts(self), input_layouts(other)
+        is_stored_alike = all(theirs.get(cell, layout) is layout for cell, layout in mine.items())
+        return is_stored_alike and self.sources.resembles(other.sources)
+
 
 class _Nest(NamedTuple):
     form: Any

@@ -53,9 +53,9 @@ class Sources:
 
     def resembles(self, other: "Sources") -> bool:
         def traits(sources: Sources) -> tuple[Any, ...]:
-            return (sources.leaves, sources._lacks_grad, sources._layouts, sources._storages)
+            return (sources.leaves, sources._lacks_grad, sources._layouts, sources._shared_cells)
 
-        return traits(self) == traits(other) and self._shared_cells == other._shared_cells
+        return traits(self) == traits(other)
 
     def allow_slides(self, segment: Segment, input_of: dict[int, int], pinned: set[int]) -> None:
         """Let read-only views, such as `data[i:i+n]`, start elsewhere in their storage next time.

@@ -1,0 +1,217 @@
+"""After each fault: a clear error, unrelated tensors intact, and a next step that works."""
+
+import dataclasses
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_weft
+from tests.helpers import assert_same, run_python
+from torch_weft.lowerings.table import RULES
+from torch_weft.runtime import compiler, interpreter, launches
+
+
+def values():
+    return torch.arange(4.0).to("weft")
+
+
+def assert_device_works(unrelated):
+    assert unrelated.tolist() == [0, 2, 4, 6]
+    assert (values() + unrelated).tolist() == [0, 3, 6, 9]
+
+
+def failing(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+def test_lowering_that_raises(compiled, monkeypatch):
+    op = torch.ops.aten.sin.default
+    monkeypatch.setitem(RULES, op, dataclasses.replace(RULES[op], lower=failing(ValueError("bug"))))
+    interpreter._node_program.cache_clear()
+    unrelated, broken = values() * 2, values().sin() + 1
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"bug.*aten\.sin"):
+            broken.cpu()
+    assert_device_works(unrelated)
+
+
+def test_failed_compile_is_interpreted_with_one_warning(monkeypatch):
+    monkeypatch.setitem(compiler._COMMON_OPTIONS, "xla_no_such_option", True)
+    x = torch.ones(1 << 22).to("weft")
+    with pytest.warns(UserWarning, match="could not compile.*xla_no_such_option") as caught:
+        assert [(x * 2 + 1).sum().item() for _ in range(7)] == [3 << 22] * 7
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("mode", ["compiled", "auto"], indirect=True)
+def test_out_of_memory(mode):
+    state = values()
+    torch_weft.sync()
+    state.mul_(2)
+    unrelated, huge = values() * 2, None
+    with pytest.raises(torch.OutOfMemoryError):
+        huge = values()[:1].expand(1 << 46) + 1
+        huge[0].item()
+    del huge
+    assert_device_works(unrelated)
+    assert_device_works(state)
+
+
+def test_bad_index_poisons_only_what_depends_on_it(compiled):
+    table = torch.ones(3, 4, device="weft")
+    unrelated = values() * 2
+    broken, line = F.embedding(torch.tensor([5]).to("weft"), table), sys._getframe().f_lineno
+    torch_weft.sync()
+    later, later_unrelated = broken + 1, values() * 2
+    torch_weft.sync()
+    with pytest.raises(IndexError, match=rf"5.*aten\.embedding.*test_faults.py:{line}"):
+        unrelated.cpu()
+    with pytest.raises(IndexError):
+        later.cpu()
+    assert_device_works(unrelated)
+    assert_device_works(later_unrelated)
+    assert broken.zero_().sum().item() == 0
+
+
+def test_error_in_a_result_that_nobody_keeps_is_still_raised(mode):
+    for divisor in (1, 1, 0):
+        try:
+            torch.tensor([1]).to("weft") // torch.tensor([divisor]).to("weft")
+            values().cpu()
+        except RuntimeError as error:
+            assert divisor == 0
+            assert "ZeroDivisionError" in str(error)
+        else:
+            assert divisor == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(compiler, "lower_graph"), (launches, "launch"), (launches, "_find_failed_checks")],
+    ids=["compiling", "launching", "waiting"],
+)
+def test_interrupt(owner, name, compiled, monkeypatch):
+    original = getattr(owner, name)
+
+    def interrupted(*args):
+        result = original(*args)
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    state = values() + 0
+    torch_weft.synchronize()
+    state.mul_(2)  # its buffer is donated
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        state.cpu()
+    assert_device_works(state)
+
+
+@pytest.mark.parametrize("mode", ["auto", "eager"], indirect=True)
+def test_interrupt_at_every_line_of_a_step(mode):
+    def step(x, y):
+        y[1:].add_(x[:3] * 2).max(0)
+        y.cpu()
+
+    for _ in range(2):
+        step(values(), values())
+    for stop in range(1, 10_000):
+        remaining = stop
+
+        def interrupt_when_due(frame, event, argument):
+            nonlocal remaining
+            if "torch_weft" not in frame.f_code.co_filename:
+                return None
+            # Python delivers signals on entry to a function, and after calls and loops.
+            if event in ("call", "return") and not (remaining := remaining - 1):
+                signal.raise_signal(signal.SIGINT)
+            return interrupt_when_due
+
+        x, y = values() * 2, values()
+        torch_weft.synchronize()
+        previous = sys.gettrace()
+        sys.settrace(interrupt_when_due)
+        try:
+            step(x, y)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(previous)
+        assert_device_works(x)
+        assert y.tolist() in ([0, 1, 2, 3], [0, 1, 6, 11])
+        if remaining > 0:
+            break
+    assert 50 < stop < 9999
+
+
+def test_exception_in_a_hook(mode):
+    unrelated, x = values() * 2, values().requires_grad_()
+    y = x * 3
+    y.register_hook(failing(KeyError("from the hook")))
+    with pytest.raises(KeyError, match="from the hook"):
+        y.sum().backward()
+    (x * 2).sum().backward()
+    assert x.grad.tolist() == [2] * 4
+    assert_device_works(unrelated)
+
+
+def test_fork_and_exit_with_work_in_flight():
+    result = run_python(
+        """
+        import os, torch, torch_weft
+        x = torch.ones(512, 512, device="weft")
+        (x + 1).cpu()
+        if not os.fork():
+            for use in (lambda: x + 1, x.cpu, torch_weft.synchronize):
+                try:
+                    use()
+                except RuntimeError as error:
+                    print(error, flush=True)
+            print(torch.ones(2).sum().item(), flush=True)
+            os._exit(0)
+        os.wait()
+        for _ in range(3):
+            x = x @ torch.eye(512).to("weft")
+            torch_weft.sync()
+        """,
+        WEFT_MODE="compiled",
+    )
+    assert result.stdout.count("cannot be used in a forked child") == 3
+    assert result.stdout.endswith("2.0\n")
+
+
+@pytest.mark.parametrize("mode", ["compiled", "auto", "eager"], indirect=True)
+def test_threads(mode):
+    def train(device, seed, results):
+        weight = torch.full((4,), float(seed)).to(device).requires_grad_()
+        for _ in range(3 if mode == "compiled" else 40):
+            (weight * weight).sum().backward()
+            with torch.no_grad():
+                weight -= 0.01 * weight.grad
+                shared[device][seed] += weight.sum()
+            weight.grad = None
+            results[seed] = weight.detach().cpu()
+
+    shared = {device: torch.zeros(4).to(device) for device in ("weft", "cpu")}
+    results = {"weft": {}, "cpu": {}}
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for device, found in results.items():
+            threads = [threading.Thread(target=train, args=(device, n, found)) for n in range(4)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert_same([results["weft"][n] for n in range(4)], [results["cpu"][n] for n in range(4)])
+    assert_same(shared["weft"], shared["cpu"])

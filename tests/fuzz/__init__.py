@@ -1,0 +1,1 @@
+"""Random programs against the CPU: `python -m tests.fuzz --help`."""

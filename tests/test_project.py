@@ -1,0 +1,79 @@
+"""The shape of the project: its layers, its docs and its main example."""
+
+import ast
+import re
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+# Each may import the ones before it.
+LAYERS = ["internals", "graph", "lowerings", "runtime", "device"]
+PACKAGE = ROOT / "src" / "torch_weft"
+PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    allowed = tuple(f"torch_weft.{lower}." for lower in LAYERS[: LAYERS.index(layer) + 1])
+    for path in (PACKAGE / layer).rglob("*.py"):
+        for name in imports_of(path):
+            assert not name.startswith("torch_weft") or name.startswith(allowed), f"{path}: {name}"
+            assert layer != "graph" or "jax" not in name, f"{path}: {name}"
+            assert layer != "lowerings" or ".tape" not in name, f"{path}: {name}"
+
+
+def examples_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p)], ids=lambda page: page.name)
+def test_examples_in_the_docs_run(page, tmp_path):
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join(examples_in(page)) + "\nprint('reached the end')")
+    source = f"import os, runpy; os.chdir({str(tmp_path)!r}); runpy.run_path('examples.py', None, '__main__')"
+    assert run_python(source).stdout.endswith("reached the end\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.(?:md|py|svg))", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def run_example(monkeypatch, capsys, *arguments):
+    from examples import train_gpt
+
+    monkeypatch.setattr(sys, "argv", ["train_gpt.py", *map(str, arguments)])
+    train_gpt.main()
+    return capsys.readouterr().out
+
+
+def test_gpt_example_trains_as_on_the_cpu(monkeypatch, capsys):
+    outputs = [
+        run_example(monkeypatch, capsys, "--steps", 12, "--sample", 2, "--device", device)
+        for device in ("weft", "cpu")
+    ]
+    on_weft, on_cpu = ([float(x) for x in re.findall(r"([\d.]+) at ", out)[-2:]] for out in outputs)
+    assert on_weft == pytest.approx(on_cpu, abs=2e-3)
+    assert on_weft[1] < on_weft[0] - 1
+    assert re.search(r"XLA: 1 compiles .* 9 executions, 0 fallbacks", outputs[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"short", "needs more than"), (b"\xff\xfe" * 99, "as UTF-8")]
+)
+def test_gpt_example_refuses_bad_text(content, message, tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit):
+        run_example(monkeypatch, capsys, "--text", path)
+    assert message in capsys.readouterr().err
