@@ -11,7 +11,7 @@ from tests.helpers import ROOT, run_python
 # Each may import the ones before it.
 LAYERS = ["internals", "graph", "lowerings", "runtime", "device"]
 PACKAGE = ROOT / "src" / "torch_weft"
-PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def imports_of(path):
@@ -40,8 +40,8 @@ def examples_in(page):
 def test_examples_in_the_docs_run(page, tmp_path):
     script = tmp_path / "examples.py"
     script.write_text("\n".join(examples_in(page)) + "\nprint('reached the end')")
-    source = f"import os, runpy; os.chdir({str(tmp_path)!r}); runpy.run_path('examples.py', None, '__main__')"
-    assert run_python(source).stdout.endswith("reached the end\n")
+    source = "import os, runpy, sys; os.chdir(sys.argv[1]); runpy.run_path('examples.py')"
+    assert run_python(source, tmp_path).stdout.endswith("reached the end\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -58,7 +58,7 @@ def case_view_write_after_read(device):
     column[1:] = -7
     reads.append(base.tolist())
     flat[::5].mul_(3)
-    return reads + [base, column, flat]
+    return [*reads, base, column, flat]
 
 
 def case_grad_through_slice_writes(device):
@@ -109,7 +109,7 @@ def case_deepcopy_module(device):
     net(x)
     out = twin.eval()(x).detach()
     facts = [_on(twin[0].weight, device), isinstance(twin[0].weight, nn.Parameter)]
-    return facts + [out, *twin.state_dict().values(), *net.state_dict().values()]
+    return [*facts, out, *twin.state_dict().values(), *net.state_dict().values()]
 
 
 def case_bf16_with_scalars(device):
@@ -201,7 +201,7 @@ def case_pool_ceil_mode(device):
 
 
 def case_strided_conv_double_backward(device):
-    """A penalty on input gradients differentiates through strided plain and grouped convolutions."""
+    """A penalty on input gradients differentiates through strided and grouped convolutions."""
     results = []
     for groups in (1, 2):
         conv = _fixed(nn.Conv2d(4, 6, 3, stride=2, padding=1, groups=groups)).to(device)
@@ -253,7 +253,7 @@ def case_cholesky_reports_failure(device):
     batch[2, 1, 1] = math.nan
     batch = batch.to(device)
     factor, info = torch.linalg.cholesky_ex(batch)
-    return [factor[0], info] + [_raised(lambda: torch.linalg.cholesky(m)) for m in batch]
+    return [factor[0], info] + [_raised(lambda m=m: torch.linalg.cholesky(m)) for m in batch]
 
 
 def case_packed_bidirectional_lstm(device):

@@ -137,7 +137,8 @@ def test_layouts_are_the_cpus_where_meta_kernels_differ(size, compiled):
             *torch.native_layer_norm(x.bfloat16(), [size], None, None, 1e-5),
         ]
         return [
-            (t.dtype, t.shape, [s for n, s in zip(t.shape, t.stride()) if n > 1]) for t in results
+            (t.dtype, t.shape, [s for n, s in zip(t.shape, t.stride(), strict=True) if n > 1])
+            for t in results
         ]
 
     assert layouts("weft") == layouts("cpu")

@@ -9,7 +9,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torch_weft.device import module, shims, sparse
+from torch_weft.device import module, nested, shims, sparse
 from torch_weft.device.attention import scaled_dot_product_attention
 from torch_weft.device.fallback import run_on_cpu
 from torch_weft.device.kernels import build_kernels
@@ -38,6 +38,7 @@ def register() -> None:
             aten.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
         everything.fallback(run_on_cpu, "PrivateUse1")
         sparse.install(aten)
+        nested.install(aten)
         shims.install(aten)
 
     register_optimizer_step_pre_hook(_before_optimizer_step)

@@ -41,6 +41,8 @@ _AMBIENT_KEYS = (
     .add(_C.DispatchKey.AutocastCUDA)
     .add(_C.DispatchKey.AutocastPrivateUse1)
     .add(_C.DispatchKey.AutogradFunctionality)
+    .add(_C.DispatchKey.AutogradOther)
+    .add(_C.DispatchKey.AutogradNestedTensor)
     .add(_C.DispatchKey.ADInplaceOrView)
 )
 

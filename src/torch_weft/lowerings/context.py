@@ -17,6 +17,7 @@ class Target(NamedTuple):
     default_dtype: torch.dtype
     fast_matmul: bool = False  # float32 products may use TF32 or its like
     fast_convolution: bool = False
+    placement: str = ""  # differs once the process has joined a group, or uses a mesh
 
 
 class Check(NamedTuple):
