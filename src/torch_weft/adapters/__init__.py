@@ -1,0 +1,1 @@
+"""For libraries that hard-code their list of devices. Nothing imports these but the user."""

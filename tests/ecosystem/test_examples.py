@@ -1,0 +1,39 @@
+"""The fine-tuning and image examples, small and offline."""
+
+import re
+import runpy
+
+import torch_weft
+from tests.helpers import ROOT
+
+
+def run_example(name, *arguments):
+    with torch_weft.configure(strict=True):
+        runpy.run_path(str(ROOT / "examples" / name))["main"](list(map(str, arguments)))
+
+
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+
+
+def test_classify_images(capsys):
+    run_example("classify_images.py", "--epochs", 2, "--images", 512)
+    assert float(capsys.readouterr().out.split()[-1]) > 0.8
+
+
+def test_finetune_language_model(capsys, tmp_path):
+    import transformers as hf
+
+    letters = "abcdefghijklmnopqrstuvwxyzT,.Ġ"
+    hf.GPT2Tokenizer({c: i for i, c in enumerate(letters)}, []).save_pretrained(tmp_path)
+    config = hf.GPT2Config(
+        vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=30, eos_token_id=30
+    )
+    hf.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    run_example(
+        "finetune_language_model.py",
+        *("--model", tmp_path, "--output", tmp_path / "tuned", "--steps", 4),
+        *("--learning-rate", 0.02, "--bf16", "--checkpointing"),
+    )
+    first, last = losses_in(capsys.readouterr().out)
+    assert last < first and (tmp_path / "tuned" / "model.safetensors").exists()

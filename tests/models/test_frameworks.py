@@ -1,0 +1,137 @@
+"""`from_pretrained`, `pipeline`, the `Trainer` and Lightning each run a job."""
+
+import lightning
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torch_weft
+from tests.ecosystem.test_examples import losses_in, run_example
+from tests.helpers import assert_matches_cpu, assert_same
+from torch_weft.adapters import transformers as trainer_adapter
+from torch_weft.adapters.lightning import trainer_arguments
+
+T5 = "google-t5/t5-small"
+
+
+@pytest.fixture(autouse=True)
+def no_fallback():
+    with torch_weft.configure(strict=True):
+        yield
+
+
+def test_device_map_and_save_pretrained(tmp_path):
+    text = hf.AutoTokenizer.from_pretrained(T5)(
+        "translate English to German: Good morning", return_tensors="pt"
+    )
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(T5, device_map="weft")
+    assert {p.device.type for p in model.parameters()} == {"weft"}
+    assert model.lm_head.weight is model.shared.weight
+    model.save_pretrained(tmp_path)
+    expected = hf.AutoModelForSeq2SeqLM.from_pretrained(tmp_path).generate(**text, max_new_tokens=3)
+    assert_same(model.generate(**text.to("weft"), max_new_tokens=3), expected)
+    assert "Guten Morgen" in hf.AutoTokenizer.from_pretrained(T5).decode(expected[0])
+
+
+def test_pipeline():
+    fill = hf.pipeline("fill-mask", "google-bert/bert-base-uncased", device="weft")
+    assert fill.model.device.type == "weft"
+    assert fill("The capital of France is [MASK].")[0]["token_str"] == "paris"
+
+
+def train_with_trainer(folder, *, dropout=0.0, resume=None, **options):
+    trainer_adapter.install()
+    torch.manual_seed(0)
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    config = hf.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, **dropouts)
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.arange(48).view(8, 6) % 12]
+    arguments = hf.TrainingArguments(
+        folder,
+        max_steps=4,
+        save_steps=2,
+        logging_steps=1,
+        learning_rate=1e-2,
+        per_device_train_batch_size=4,
+        disable_tqdm=True,
+        **options,
+    )
+    trainer = hf.Trainer(hf.GPT2LMHeadModel(config), arguments, train_dataset=rows)
+    trainer.train(resume)
+    assert trainer.model.device.type == ("cpu" if arguments.use_cpu else "weft")
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return torch.tensor([*losses, trainer.evaluate(rows)["eval_loss"]])
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({}, 1e-4),
+        ({"gradient_checkpointing": True}, 1e-4),
+        ({"bf16": True}, 2e-2),
+        ({"fp16": True}, 2e-3),
+    ],
+)
+def test_trainer_follows_the_cpu(tmp_path, options, tolerance):
+    expected = train_with_trainer(tmp_path / "cpu", use_cpu=True)
+    assert expected[-1] < expected[0]
+    losses = train_with_trainer(tmp_path / "weft", **options)
+    assert_same(losses, expected, rtol=tolerance, atol=0)
+
+
+def test_trainer_resumes_with_the_same_dropout(tmp_path):
+    whole = train_with_trainer(tmp_path, dropout=0.5)
+    resumed = train_with_trainer(tmp_path, dropout=0.5, resume=str(tmp_path / "checkpoint-2"))
+    assert_same(resumed, whole)
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1))
+        self.outputs = set()
+
+    def training_step(self, batch, index):
+        prediction = self.net(batch[0])
+        self.outputs.add((prediction.device.type, prediction.dtype))
+        loss = nn.functional.mse_loss(prediction, batch[1])
+        self.log("loss", loss, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, index):
+        self.log("error", nn.functional.l1_loss(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "tolerance"),
+    [
+        ("32-true", torch.float32, 1e-5),
+        ("bf16-mixed", torch.bfloat16, 2e-2),
+        ("16-mixed", torch.float16, 2e-3),
+    ],
+)
+def test_lightning_follows_the_cpu(tmp_path, precision, dtype, tolerance):
+    def program(device):
+        torch.manual_seed(0)
+        x, model = torch.randn(32, 4), Regression()
+        loader = DataLoader(TensorDataset(x, x[:, :1] / 4), batch_size=8)
+        placement = trainer_arguments(precision) if device == "weft" else {"accelerator": "cpu"}
+        trainer = lightning.Trainer(
+            **placement, max_epochs=2, default_root_dir=tmp_path, gradient_clip_val=1.0
+        )
+        trainer.fit(model, loader, loader)
+        assert model.outputs == {(device, dtype if device == "weft" else torch.float32)}
+        saved = torch.load(trainer.checkpoint_callback.best_model_path, map_location="cpu")
+        return list(saved["state_dict"].values()), trainer.callback_metrics["error"]
+
+    assert_matches_cpu(program, rtol=0, atol=tolerance)
+
+
+def test_the_fine_tuning_example_with_a_pretrained_model(capsys):
+    run_example("finetune_language_model.py", "--steps", 2, "--batch-size", 1)
+    first, last = losses_in(capsys.readouterr().out)
+    assert last < first
