@@ -41,6 +41,12 @@ def test_there_is_no_second_device(use):
         use("weft:1")
 
 
+def test_the_local_rank_names_the_device(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    torch.accelerator.set_device_index(3)
+    assert torch.ones(2).to("weft:3").device == torch.device("weft:0")
+
+
 @pytest.mark.parametrize(
     "wait",
     [

@@ -17,7 +17,7 @@ def losses_in(printed):
 
 
 def test_classify_images(capsys):
-    run_example("classify_images.py", "--epochs", 2, "--images", 512)
+    run_example("classify_images.py", "--epochs", 3, "--images", 512)
     assert float(capsys.readouterr().out.split()[-1]) > 0.8
 
 

@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torch_weft
 from tests.ecosystem.test_examples import losses_in, run_example
 from tests.helpers import assert_matches_cpu, assert_same
-from torch_weft.adapters import transformers as trainer_adapter
-from torch_weft.adapters.lightning import trainer_arguments
+from torch_weft.lightning import trainer_arguments
 
 T5 = "google-t5/t5-small"
 
@@ -42,7 +41,6 @@ def test_pipeline():
 
 
 def train_with_trainer(folder, *, dropout=0.0, resume=None, **options):
-    trainer_adapter.install()
     torch.manual_seed(0)
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     config = hf.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, **dropouts)

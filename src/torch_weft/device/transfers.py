@@ -1,5 +1,6 @@
 """Copies between the device and the host."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -117,5 +118,8 @@ def converting_kernel(convert_on_device: Callable[..., Any]) -> Callable[..., An
 
 
 def check_device(device: torch.device | None) -> None:
-    if device is not None and device.type == DEVICE.type and device.index not in (None, 0):
+    if device is None or device.type != DEVICE.type or device.index in (None, 0):
+        return
+    # Under torchrun, a script names its one device by its local rank.
+    if str(device.index) != os.environ.get("LOCAL_RANK"):
         raise RuntimeError(f"invalid device {device}: a process has one weft device, {DEVICE}")

@@ -7,8 +7,9 @@ from torch_weft.device.shims import (
     accelerator,
     autograd,
     checkpoint,
-    exchange,
+    dlpack,
     grad_scaler,
+    libraries,
     modules,
     pinning,
     storage,
@@ -20,8 +21,9 @@ def install(aten: torch.library.Library) -> None:
     autocast.install(aten)
     autograd.install()
     checkpoint.install()
-    exchange.install()
+    dlpack.install()
     grad_scaler.install()
+    libraries.install()
     modules.install(aten)
     pinning.install(aten)
     storage.install(aten)

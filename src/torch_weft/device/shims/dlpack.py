@@ -1,7 +1,6 @@
-"""DLPack and safetensors. Unpatched, DLPack hands out a storage's fake address."""
+"""DLPack, which would hand out a storage's fake address."""
 
 import functools
-import importlib.util
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch.utils.dlpack
 
 from torch_weft.device.shims.storage import patch
 from torch_weft.device.tensors import DEVICE, is_weft
-from torch_weft.device.transfers import check_device, read_with
+from torch_weft.device.transfers import read_with
 from torch_weft.runtime.backend import backend
 
 
@@ -17,7 +16,7 @@ def _is_weft_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and is_weft(value)
 
 
-def _install_dlpack() -> None:
+def install() -> None:
     @patch(torch.Tensor, "__dlpack__")
     def export(original: Any, tensor: torch.Tensor, **options: Any) -> Any:
         if tensor.requires_grad:
@@ -47,23 +46,3 @@ def _install_dlpack() -> None:
 
     for owner in (torch, torch.utils.dlpack):
         vars(owner).update(to_dlpack=to_dlpack, from_dlpack=from_dlpack)
-
-
-def _install_safetensors() -> None:
-    """Its list of device names is fixed, but it takes an index to mean the accelerator."""
-    loader = importlib.import_module("safetensors.torch")
-    original = loader.safe_open
-
-    def safe_open(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
-        if str(device).partition(":")[0] == DEVICE.type:
-            check_device(torch.device(device))
-            device = DEVICE.index
-        return original(filename, framework, device, **options)
-
-    vars(loader).update(safe_open=safe_open)
-
-
-def install() -> None:
-    _install_dlpack()
-    if importlib.util.find_spec("safetensors"):
-        _install_safetensors()

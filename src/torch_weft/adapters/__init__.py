@@ -1,1 +1,0 @@
-"""For libraries that hard-code their list of devices. Nothing imports these but the user."""
