@@ -22,6 +22,7 @@ from torch_weft.runtime.engine import engine
 from torch_weft.runtime.lower import evaluate, jax_settings, status_of
 
 Tensors = Sequence[torch.Tensor]
+_MAX_BATCH = (1 << 31) - 1  # XLA holds a size that varies in 32 bits
 
 
 def export(
@@ -108,7 +109,7 @@ class _Exporter:
 
     def trace(self, examples: Tensors) -> Program:
         """A program for every batch size from 2 up."""
-        (batch,) = jax.export.symbolic_shape("batch", constraints=["batch >= 2"])
+        (batch,) = jax.export.symbolic_shape("batch", constraints=["batch >= 2", f"batch <= {_MAX_BATCH}"])
         inputs = [_own_copy(example) for example in examples]
         state, body = trace_any_batch(self._call, self._module, inputs, batch)
         state = [tensor if _is_whole(tensor) else _own_copy(tensor) for tensor in state]
