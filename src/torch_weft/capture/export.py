@@ -109,7 +109,9 @@ class _Exporter:
 
     def trace(self, examples: Tensors) -> Program:
         """A program for every batch size from 2 up."""
-        (batch,) = jax.export.symbolic_shape("batch", constraints=["batch >= 2", f"batch <= {_MAX_BATCH}"])
+        (batch,) = jax.export.symbolic_shape(
+            "batch", constraints=["batch >= 2", f"batch <= {_MAX_BATCH}"]
+        )
         inputs = [_own_copy(example) for example in examples]
         state, body = trace_any_batch(self._call, self._module, inputs, batch)
         state = [tensor if _is_whole(tensor) else _own_copy(tensor) for tensor in state]

@@ -5,13 +5,14 @@ The tape cannot do this: it holds concrete strides, and no trace of a Python bra
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import torch
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_weft.capture.export_format import ExportError
 from torch_weft.capture.export_views import VIEWS
@@ -68,18 +69,21 @@ def trace_any_batch(
     shapes = ([{0: size} if tensor.ndim else None for tensor in inputs],)
     try:
         traced = torch.export.export(_Wrapper(function, owner), (inputs,), dynamic_shapes=shapes)
-        examples = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
-        facts = next(
-            n.node.shape_env for x in examples for n in x.shape if isinstance(n, torch.SymInt)
-        )
+        sizes = [n for example in _examples(traced) for n in example.shape]
+        facts = next(n.node.shape_env for n in sizes if isinstance(n, torch.SymInt))
         proven = len(facts.guards)
-        # Unlike `run_decompositions`, this reaches the kernels that the device has above autograd.
-        functional = torch.func.functionalize(traced.graph_module)
-        graph = make_fx(functional, _decompositions(), "symbolic")(*examples).graph
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about its own code
+            traced = traced.run_decompositions({})  # only turns writes into new values
+        # That keeps whole what the device has a kernel for above autograd, such as attention.
+        graph = make_fx(traced.graph_module, _decompositions(), "symbolic")(
+            *_examples(traced)
+        ).graph
     except Exception as error:
         _refuse(error)
     if assumed := facts.guards[proven:]:
-        _refuse(f"an operator assumes that {assumed[0].expr}, at {assumed[0].sloc}")
+        _refuse(f"an operator assumes that {assumed[0].expr}")
+    if any(spec.kind != OutputKind.USER_OUTPUT for spec in traced.graph_signature.output_specs):
+        _refuse("it changes an input or its own state")
     graph.eliminate_dead_code(lambda node: node.is_impure() or _can_fail(node.target))
 
     state: dict[Any, Any] = {**traced.state_dict, **traced.constants}
@@ -107,6 +111,10 @@ def trace_any_batch(
         return [values[node] for node in graph.output_node().args[0]], checks
 
     return list(weights.values()), body
+
+
+def _examples(traced: torch.export.ExportedProgram) -> list[Any]:
+    return [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
 
 
 def _can_fail(op: Any) -> bool:
