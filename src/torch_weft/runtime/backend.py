@@ -1,7 +1,7 @@
 """The PJRT device. It starts at first use, so that importing the package claims no hardware."""
 
+import dataclasses
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,11 +12,18 @@ from torch_weft.runtime.options import options
 _EXTRAS = {"cuda": "pip install 'torch-weft[cuda]'", "tpu": "pip install 'torch-weft[tpu]'"}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Backend:
     platform: str  # "cpu", "cuda" or "tpu"
     device: Any
     torch_device: torch.device  # where a buffer lives while it is a PyTorch tensor
+    rank: int | None = None  # of this process, once it has joined others
+    mesh: tuple[Any, ...] = ()  # the devices that values may be sharded over
+
+    @property
+    def placement(self) -> str:
+        """Programs that were compiled under one placement are of no use under another."""
+        return "mesh" if self.mesh else "" if self.rank is None else f"rank {self.rank}"
 
     @property
     def shares_memory(self) -> bool:
@@ -40,28 +47,55 @@ def started() -> Backend | None:
     return _backend
 
 
+def stop() -> None:
+    """The next use starts the device anew. No buffer may hold an array by then."""
+    global _backend
+    _backend = None
+
+
+def use_mesh(devices: tuple[Any, ...]) -> None:
+    global _backend
+    _backend = dataclasses.replace(backend(), mesh=devices)
+
+
 def uses_torch_kernels() -> bool:
-    return options.interpreter == "auto" and backend().shares_memory
+    running = backend()
+    return options.interpreter == "auto" and running.shares_memory and not running.mesh
 
 
 def find_device(platform: str) -> Any:
     # JAX would take three quarters of a GPU's memory at once.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
-        return jax.local_devices(backend=None if platform == "auto" else platform)[0]
+        devices = jax.local_devices(backend=None if platform == "auto" else platform)
     except RuntimeError as error:
         advice = f" Install it with: {_EXTRAS[platform]}." if platform in _EXTRAS else ""
         raise RuntimeError(
             f"the {platform!r} platform is not available.{advice} JAX said: {error}"
         ) from error
+    # Under torchrun, processes that see all of a host's accelerators take one each.
+    local_rank = 0 if devices[0].platform == "cpu" else int(os.environ.get("LOCAL_RANK", "0"))
+    return devices[local_rank % len(devices)]
 
 
 def _start(platform: str) -> Backend:
+    if options.virtual_devices > 1:
+        _split_cpu(options.virtual_devices)
     device = find_device(platform)
     platform = "cuda" if device.platform == "gpu" else device.platform
+    rank = device.process_index if jax.distributed.is_initialized() else None
     if platform == "cuda" and torch.cuda.is_available():
-        return Backend(platform, device, torch.device("cuda", device.local_hardware_id))
-    return Backend(platform, device, torch.device("cpu"))
+        return Backend(platform, device, torch.device("cuda", device.local_hardware_id), rank)
+    return Backend(platform, device, torch.device("cpu"), rank)
+
+
+def _split_cpu(count: int) -> None:
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "virtual_devices must be set before this process first computes with JAX"
+        ) from error
 
 
 def in_bad_fork() -> bool:

@@ -95,8 +95,12 @@ def _to_tensor(array: jax.Array, layout: Layout) -> torch.Tensor:
     source = backend()
     if not layout.numel:
         return allocate(layout)
+    if source.mesh and len(array.sharding.device_set) > 1:
+        return _through_host(array, layout).to(source.torch_device)
     if source.platform == "cpu":
         return from_dlpack(export_dlpack(array))
-    if source.shares_memory:
-        return torch.from_dlpack(array)
+    return torch.from_dlpack(array) if source.shares_memory else _through_host(array, layout)
+
+
+def _through_host(array: jax.Array, layout: Layout) -> torch.Tensor:
     return torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)).view(layout.dtype)

@@ -15,7 +15,7 @@ import torch
 from torch_weft.graph.nodes import Graph, Scalar
 from torch_weft.graph.printer import format_graph
 from torch_weft.lowerings.context import Target
-from torch_weft.runtime import disk_cache
+from torch_weft.runtime import disk_cache, events
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.lower import (
     CheckSite,
@@ -25,6 +25,9 @@ from torch_weft.runtime.lower import (
     physical_type,
 )
 from torch_weft.runtime.metrics import counters
+from torch_weft.runtime.placement import Placement, on_one_device
+from torch_weft.runtime.ranks import across_ranks
+from torch_weft.runtime.sharding import PartitionedExecutable, over_mesh
 
 _SLOW_COMPILE_SECONDS = 3.0
 # By default XLA skips the rounding between bfloat16 operators; PyTorch rounds at every step.
@@ -56,19 +59,29 @@ def _donated_inputs(graph: Graph) -> list[int]:
 
 
 def current_target() -> Target:
-    platform = backend().platform
-    if platform == "cpu":
-        return Target(platform, torch.get_default_dtype())
+    running = backend()
+    if running.platform == "cpu":
+        return Target("cpu", torch.get_default_dtype(), placement=running.placement)
     return Target(
-        platform,
+        running.platform,
         torch.get_default_dtype(),
         fast_matmul=torch.backends.cuda.matmul.fp32_precision == "tf32",
         fast_convolution=torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        placement=running.placement,
     )
 
 
 def compiler_options() -> dict[str, Any]:
-    return _COMMON_OPTIONS | _PLATFORM_OPTIONS.get(backend().platform, {})
+    running = backend()
+    chosen = _COMMON_OPTIONS | _PLATFORM_OPTIONS.get(running.platform, {})
+    if running.platform == "cuda" and running.rank is not None:
+        # Otherwise each rank tunes a share of the kernels, and waits for the others to compile.
+        chosen["xla_gpu_shard_autotuning"] = False
+    return chosen
+
+
+def _place(graph: Graph, shardings: Sequence[Any] | None = None) -> Placement:
+    return across_ranks(graph) or over_mesh(graph, shardings) or on_one_device(graph)
 
 
 def lower_graph(
@@ -76,17 +89,19 @@ def lower_graph(
     scalars: Sequence[Sequence[Scalar]],
     scalar_inputs: ScalarInputs,
     checks: list[CheckSite],
+    shardings: Sequence[Any] | None = None,
 ) -> jax.stages.Lowered:
-    slots = graph.input_slots()
-    sharding = jax.sharding.SingleDeviceSharding(backend().device)
+    """`shardings` has, per input, its sharding over a mesh or None."""
+    placement = _place(graph, shardings)
+    layouts = [graph.layout(slot) for slot in graph.input_slots()]
     with jax_settings():
         function = jax.jit(
-            as_function(graph, scalars, scalar_inputs, current_target(), checks),
+            placement.adapt(as_function(graph, scalars, scalar_inputs, current_target(), checks)),
             donate_argnums=_donated_inputs(graph),
-            out_shardings=sharding,
+            out_shardings=placement.outputs,
             keep_unused=True,  # an input that is only overwritten must still be donated
         )
-        inputs = [physical_type(graph.layout(slot), sharding) for slot in slots]
+        inputs = map(physical_type, layouts, placement.inputs)
         return function.lower(*inputs, *scalar_inputs.pack(scalars))
 
 
@@ -94,22 +109,48 @@ def compile_graph(
     graph: Graph, scalars: Sequence[Sequence[Scalar]], scalar_inputs: ScalarInputs
 ) -> tuple[Program, bool]:
     """The program, and whether it had to be compiled."""
+    checks: list[CheckSite] = []
+    build = functools.partial(_build, graph, scalars, scalar_inputs, checks)
+    if not backend().mesh:
+        executable, was_compiled = build(None)
+        return Program(graph, scalar_inputs, executable, checks), was_compiled
+
+    def build_variant(shardings: Sequence[Any], is_first: bool) -> Any:
+        executable, was_compiled = build(shardings)
+        if was_compiled and not is_first:
+            events.note("compile", "the same graph runs on inputs that are sharded differently")
+        return executable
+
+    partitioned = PartitionedExecutable(len(graph.input_slots()), build_variant)
+    return Program(graph, scalar_inputs, partitioned, checks), True
+
+
+def _build(
+    graph: Graph,
+    scalars: Sequence[Sequence[Scalar]],
+    scalar_inputs: ScalarInputs,
+    checks: list[CheckSite],
+    shardings: Sequence[Any] | None,
+) -> tuple[Any, bool]:
+    placement = _place(graph, shardings)
     constants: list[list[Any]] = [list(node_scalars) for node_scalars in scalars]
     for slot, index in (*scalar_inputs.floats, *scalar_inputs.ints):
         constants[slot][index] = graph.calls[slot].scalar_types[index]
-    description = f"{format_graph(graph, constants)}\n{current_target()}\n{compiler_options()}"
-    if stored := disk_cache.load(description):
+    facts = (current_target(), compiler_options(), placement.devices, shardings)
+    description = f"{format_graph(graph, constants)}\n{facts}"
+    if stored := disk_cache.load(description, placement.devices):
         counters.disk_hits += 1
-        return Program(graph, scalar_inputs, *stored), False
+        executable, checks[:] = stored
+        return placement.launcher(executable), False
 
     start = time.perf_counter()
-    checks: list[CheckSite] = []
     with _announced_if_slow(len(graph.calls)), jax_settings():
-        executable = lower_graph(graph, scalars, scalar_inputs, checks).compile(compiler_options())
+        lowered = lower_graph(graph, scalars, scalar_inputs, checks, shardings)
+        executable = lowered.compile(compiler_options())
     counters.compiles += 1
     counters.compile_seconds += time.perf_counter() - start
     disk_cache.store(description, executable, checks)
-    return Program(graph, scalar_inputs, executable, checks), True
+    return placement.launcher(executable), True
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import pickle
 import platform
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ _unusable: set[Path] = set()
 _headroom: dict[Path, int] = {}
 
 
-def load(description: str) -> tuple[Any, list[CheckSite]] | None:
+def load(description: str, devices: Sequence[Any]) -> tuple[Any, list[CheckSite]] | None:
     """The executable and its checks."""
     directory = _directory()
     if directory is None:
@@ -43,9 +44,8 @@ def load(description: str) -> tuple[Any, list[CheckSite]] | None:
         if content[:_DIGEST_BYTES] != _seal(path, payload):
             return None
         (code, inputs, outputs), checks = pickle.loads(payload)
-        device = backend().device
         executable = serialize_executable.deserialize_and_load(
-            code, inputs, outputs, backend=device.client, execution_devices=[device]
+            code, inputs, outputs, backend=devices[0].client, execution_devices=devices
         )
     except Exception:  # whatever is wrong with the entry, compiling again is right
         return None

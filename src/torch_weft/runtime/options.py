@@ -24,6 +24,7 @@ class Options:
 
     mode: str = "auto"
     platform: str = "auto"
+    virtual_devices: int = 1
     strict: bool = False
     interpreter: str = "auto"
     disk_cache: bool = True

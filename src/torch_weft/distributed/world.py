@@ -1,0 +1,157 @@
+"""Joins this process to the others through `jax.distributed`, and leaves at exit."""
+
+import atexit
+import contextlib
+import gc
+import importlib.util
+import math
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import jax
+import torch.distributed as dist
+from jax.extend.backend import clear_backends
+
+from torch_weft.internals.distributed_names import bind_cpu_collectives, coordinator
+from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.runtime import backend, launches
+from torch_weft.runtime.buffers import Buffer
+from torch_weft.runtime.engine import engine
+from torch_weft.runtime.options import options
+
+_HEARTBEAT_SECONDS = (10, 100)  # a busy host must not be taken for a dead one
+_timeout = timedelta(minutes=30)
+
+
+def size() -> int:
+    return backend.backend().device.client.devices()[-1].process_index + 1
+
+
+@contextlib.contextmanager
+def joining(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Iterator[None]:
+    """Join, unless that has happened. The first collective must be compiled inside the block."""
+    global _timeout
+    _timeout = timeout
+    # XLA reads this limit from the environment, once, when it first compiles.
+    flags = os.environ.get("XLA_FLAGS")
+    limit = f"--xla_cpu_collective_timeout_seconds={math.ceil(timeout.total_seconds())}"
+    os.environ["XLA_FLAGS"] = f"{limit} {flags or ''}"
+    try:
+        with engine.lock:
+            if not jax.distributed.is_initialized():
+                _release_device()
+                _connect(store, rank, world_size)
+            if (backend.backend().rank, size()) != (rank, world_size):
+                raise RuntimeError(
+                    f"this process is rank {backend.backend().rank} of {size()} for as long as it "
+                    f"lives, and cannot become rank {rank} of {world_size}"
+                )
+        yield
+    finally:
+        del os.environ["XLA_FLAGS"]
+        if flags is not None:
+            os.environ["XLA_FLAGS"] = flags
+
+
+def _release_device() -> None:
+    """A PJRT client cannot join once it runs. So its values move to PyTorch, and it starts anew."""
+    if running := backend.started():
+        if running.mesh:
+            raise RuntimeError("a process that shards over a mesh cannot join a process group")
+        engine.synchronize()
+        with plain_kernels(), jax.enable_x64(True):
+            for buffer in gc.get_objects():
+                if type(buffer) is Buffer and buffer.array is not None:
+                    buffer.tensor, buffer.array = buffer.as_tensor().clone(), None
+        backend.stop()
+    clear_backends()
+
+
+def _connect(store: dist.Store, rank: int, world_size: int) -> None:
+    key = f"coordinator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    if rank == 0:
+        store.set(key, _free_address(_master_host(store)))
+    address = store.get(key).decode()
+    seconds = math.ceil(_timeout.total_seconds())
+    # JAX would take SIGTERM, with which torchrun stops its workers, for a notice of preemption.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Gloo raises when a peer is gone. NCCL waits forever, so there JAX must end the survivors.
+    jax.config.update("jax_enable_recoverability", on_cpu := _will_run_on_cpu())
+    jax.distributed.initialize(
+        coordinator_address=address,
+        num_processes=world_size,
+        process_id=rank,
+        local_device_ids=[int(os.environ.get("LOCAL_RANK", rank))],
+        cluster_detection_method="deactivate",
+        initialization_timeout=seconds,
+        heartbeat_timeout_seconds=sorted((seconds, *_HEARTBEAT_SECONDS))[1],
+        shutdown_timeout_seconds=seconds,
+        coordinator_bind_address=address,
+    )
+    bind_cpu_collectives(_address_facing(address), os.environ.get("GLOO_SOCKET_IFNAME"))
+    if rank == 0 and on_cpu:
+        atexit.register(_outlive_others, world_size)
+
+
+def _will_run_on_cpu() -> bool:
+    if options.platform != "auto":
+        return options.platform == "cpu"
+    return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
+def _master_host(store: Any) -> str:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return os.environ.get("MASTER_ADDR") or getattr(store, "host", "127.0.0.1")
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    family, *_, address = min(socket.getaddrinfo(host, port), key=lambda found: found[0])
+    return family, address
+
+
+def _free_address(host: str) -> str:
+    family, address = _resolve(host, 0)
+    with socket.socket(family) as listener:
+        try:
+            listener.bind(address)
+        except OSError as error:
+            raise dist.DistNetworkError(
+                f"rank 0 cannot listen on {host}: MASTER_ADDR must be an address of its host"
+            ) from error
+        ip, port = listener.getsockname()[:2]
+    return f"[{ip}]:{port}" if family == socket.AF_INET6 else f"{ip}:{port}"
+
+
+def _address_facing(coordinator_address: str) -> str:
+    """This host's address on the route to the coordinator. No packet is sent."""
+    host, _, port = coordinator_address.rpartition(":")
+    family, address = _resolve(host.strip("[]"), int(port))
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
+
+
+def meet(ranks: tuple[int, ...]) -> None:
+    """Wait until all of `ranks` have called this, which each does once."""
+    coordinator().key_value_set(f"weft/{ranks}/{backend.backend().rank}", "here")
+    for rank in ranks:
+        try:
+            milliseconds = math.ceil(1000 * _timeout.total_seconds())
+            coordinator().blocking_key_value_get(f"weft/{ranks}/{rank}", milliseconds)
+        except jax.errors.JaxRuntimeError as error:
+            raise dist.DistBackendError(
+                f"rank {rank} did not join the group of ranks {list(ranks)} within {_timeout}"
+            ) from error
+
+
+def _outlive_others(world_size: int) -> None:
+    """JAX ends every process whose coordinator goes away, and that runs in rank 0."""
+    has_crashed = hasattr(sys, "last_value")  # the others may be waiting for this rank
+    if not has_crashed and not backend.in_bad_fork():
+        launches.settle()
+        coordinator().get_live_nodes(list(range(world_size)))  # waits for all who are alive

@@ -1,0 +1,37 @@
+"""The private names of PyTorch and JAX that many processes need."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+from jax.extend.backend import register_backend_factory
+from torch._C._distributed_c10d import _create_work_from_future
+
+# A process group in Python must return a `Work` that C++ can chain DDP's callbacks to.
+work_from_future = _create_work_from_future
+
+
+def coordinator() -> Any:
+    """The client of `jax.distributed`'s service, which has a key-value store and a roll call."""
+    return distributed.global_state.client
+
+
+def bind_cpu_collectives(address: str, interface: str | None) -> None:
+    """JAX has no setting for where Gloo listens: it takes whatever the host's name resolves to."""
+
+    def make_client() -> Any:
+        where = {"interface": interface} if interface else {"hostname": address}
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(coordinator(), **where))
+
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def local_launcher(executable: Any) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:
+    """Runs a program of many processes on this one's arrays.
+
+    The public way wraps each input in a global array and unwraps each output, in Python.
+    """
+    execute = executable.runtime_executable().execute_sharded
+    return lambda arrays: [x for (x,) in execute(arrays).disassemble_into_single_device_arrays()]

@@ -1,0 +1,123 @@
+"""Values that are sharded over this process's devices, and the programs that XLA partitions."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from torch_weft.graph.layout import Layout
+from torch_weft.graph.nodes import Graph
+from torch_weft.graph.tape import Cell
+from torch_weft.runtime.backend import backend
+from torch_weft.runtime.placement import Function, Placement
+
+
+@dataclasses.dataclass(frozen=True)
+class Annotation:
+    """The last argument of a node that asks for a sharding."""
+
+    sharding: NamedSharding
+
+
+class Mark(NamedTuple):
+    layout: Layout  # of the tensor that was marked
+    sharding: NamedSharding  # of its physical shape
+
+
+# What `mark_sharding` asked of each storage. It outlasts the storage's present value.
+marks: weakref.WeakKeyDictionary[Cell, Mark] = weakref.WeakKeyDictionary()
+
+
+def restore_marks() -> None:
+    """Shard the marked values that were replaced outright, as `load_state_dict` does."""
+    for cell, mark in list(marks.items()):
+        apply_mark(cell, mark)
+
+
+def apply_mark(cell: Cell, mark: Mark) -> None:
+    """Needs what `Buffer` needs. A pending value is left for later."""
+    buffer = cell.buffer
+    if buffer is None or buffer.fault or buffer.layout.physical_shape != mark.layout.physical_shape:
+        return
+    array = buffer.as_array()
+    if array.sharding != mark.sharding:
+        buffer.array, buffer.tensor = jax.device_put(array, mark.sharding), None
+
+
+def sharding_of(array: Any) -> Any:
+    """None unless the array lies on several devices."""
+    sharding = getattr(array, "sharding", None)
+    return sharding if sharding is not None and sharding.num_devices > 1 else None
+
+
+def over_mesh(graph: Graph, shardings: Sequence[Any] | None) -> Placement | None:
+    """None if the graph has no sharded input and no annotation."""
+    devices = backend().mesh
+    if not devices:
+        return None
+    slots = graph.input_slots()
+    shardings = shardings or [None] * len(slots)
+    annotated = [c.args[-1].sharding for c in graph.calls if Annotation in map(type, c.args[-1:])]
+    found = [*annotated, *filter(None, shardings)]
+    if not found:
+        return None
+    mesh = getattr(found[0], "mesh", None) or jax.sharding.Mesh(np.array(devices), ("devices",))
+    replicated = NamedSharding(mesh, PartitionSpec())
+
+    # What is updated in place keeps its sharding. XLA chooses for the rest, and for what is only
+    # replicated for want of a choice: that is how optimizer state comes to follow its parameter.
+    before = dict(zip(slots, shardings, strict=True))
+    kept = [s if len(getattr(s, "spec", ())) else None for s in map(before.get, graph.donated)]
+    outputs = (*kept, *[None] * (len(graph.outputs) - len(kept)), replicated)
+
+    inputs = [sharding or replicated for sharding in shardings]
+    local = [index for index, sharding in enumerate(shardings) if sharding is None]
+    donated = {index for index in local if slots[index] in graph.donated}
+
+    def launcher(executable: Any) -> Function:
+        def run(*arguments: Any) -> Any:
+            arrays = list(arguments)
+            for index in local:
+                arrays[index] = _replica(arrays[index], replicated, keep=index not in donated)
+            return executable(*arrays)
+
+        return run
+
+    return Placement(devices, inputs, outputs, launcher=launcher)
+
+
+_replicas: dict[int, jax.Array] = {}  # by the id of the array on one device, while that lives
+
+
+def _replica(array: jax.Array, replicated: NamedSharding, keep: bool) -> jax.Array:
+    """What no program writes to, such as a frozen weight, is copied to the mesh only once."""
+    key = id(array)
+    replica = _replicas.pop(key, None)
+    if replica is None:
+        replica = jax.device_put(array, replicated)
+        weakref.finalize(array, _replicas.pop, key, None)
+    if keep:
+        _replicas[key] = replica
+    return replica
+
+
+class PartitionedExecutable:
+    """One graph's executables: one for each way in which its inputs have been sharded."""
+
+    def __init__(self, input_count: int, build: Callable[[Sequence[Any], bool], Function]) -> None:
+        self._input_count, self._build = input_count, build
+        self._variants: dict[tuple[Any, ...], Function] = {}
+
+    def __call__(self, *arrays: Any) -> Any:
+        shardings = tuple(map(sharding_of, arrays[: self._input_count]))
+        variant = self._variants.get(shardings)
+        if variant is None:
+            try:
+                variant = self._variants[shardings] = self._build(shardings, not self._variants)
+            except Exception as error:  # it is too late for anything but a failed launch
+                raise jax.errors.JaxRuntimeError(f"cannot compile for a mesh: {error}") from error
+        return variant(*arrays)

@@ -1,0 +1,149 @@
+"""Run by torchrun: PyTorch's ways to train on several ranks give the result of one CPU."""
+
+import copy
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import torch_weft
+from tests.distributed import gpt
+from tests.distributed.jobs import run_checks
+from tests.helpers import assert_same
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def own_batch(step):
+    return gpt.batch(step).chunk(SIZE)[RANK].to("weft")
+
+
+def train(model, optimizer, steps=range(gpt.STEPS), wrap=lambda step: step):
+    step = wrap(gpt.training_step(model, optimizer))
+    for index in steps:
+        step(own_batch(index))
+
+
+def check_ddp():
+    """The ranks start from different weights, and there are several buckets."""
+    model = DistributedDataParallel(gpt.new_model(seed=RANK).to("weft"), bucket_cap_mb=0.008)
+    train(model, gpt.new_optimizer(model))
+    gpt.assert_trained(model.parameters())
+    assert not torch_weft.metrics().fallbacks
+
+
+def check_ddp_in_a_compiled_step():
+    model = DistributedDataParallel(gpt.new_model().to("weft"))
+    torch_weft.reset_metrics()
+    train(model, gpt.new_optimizer(model), wrap=torch_weft.compile)
+    gpt.assert_trained(model.parameters())
+    assert torch_weft.metrics().replays, torch_weft.explain()
+
+
+def check_ddp_accumulates_under_no_sync():
+    model = DistributedDataParallel(gpt.new_model().to("weft"), gradient_as_bucket_view=True)
+    optimizer = gpt.new_optimizer(model)
+    for index in range(gpt.STEPS):
+        first, second = own_batch(index).chunk(2)
+        with model.no_sync():
+            (model(first) / 2).backward()
+        (model(second) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    gpt.assert_trained(model.parameters())
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x, chosen):
+        return self[chosen](x).square().sum()
+
+
+def check_ddp_finds_unused_parameters():
+    torch.manual_seed(0)
+    plain, x = Branches(nn.Linear(3, 2) for _ in range(SIZE + 1)), torch.randn(4, 3)
+    model = DistributedDataParallel(copy.deepcopy(plain).to("weft"), find_unused_parameters=True)
+    for _ in range(2):
+        model(x.to("weft"), RANK).backward()
+        (sum(plain(x, rank) for rank in range(SIZE)) / SIZE).backward()
+    assert_same([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+def check_dtensor():
+    mesh = init_device_mesh("weft", (SIZE,))
+    a, b = torch.arange(30.0).view(5, 6), torch.arange(24.0).view(6, 4)
+    columns = distribute_tensor(a.to("weft"), mesh, [Shard(1)])
+    product = columns @ distribute_tensor(b.to("weft"), mesh, [Shard(0)])
+    assert product.placements == (Partial(),)
+    for placement in (Replicate(), Shard(0)):
+        assert_same(product.redistribute(mesh, [placement]).full_tensor(), a @ b)
+    assert_same(columns.redistribute(mesh, [Shard(0)]).to_local(), a.chunk(SIZE)[RANK])
+    noise = nn.init.normal_(columns.clone()).full_tensor().cpu()
+    assert len(noise.unique()) == noise.numel()
+
+
+def check_tensor_parallel():
+    model = gpt.new_model().to("weft")
+    plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
+    plan |= {name: RowwiseParallel() for name in ("mix", "down")}
+    parallelize_module(model.block, init_device_mesh("weft", (SIZE,)), plan)
+    model(gpt.batch(0).to("weft")).backward()
+    plain = gpt.new_model()
+    plain(gpt.batch(0)).backward()
+    assert_same(whole(p.grad for p in model.parameters()), [p.grad for p in plain.parameters()])
+
+
+def whole(tensors):
+    return [x.full_tensor() if isinstance(x, DTensor) else x for x in tensors]
+
+
+def sharded_model(seed=0):
+    model = gpt.new_model(seed)
+    fully_shard(model.block)
+    fully_shard(model)
+    return model, gpt.new_optimizer(model)
+
+
+def held_bytes():
+    torch_weft.synchronize()
+    return sum(tensor.nbytes for tensor in torch_weft.live_tensors())
+
+
+def check_fsdp_holds_its_share():
+    before = held_bytes()
+    model, optimizer = sharded_model()
+    train(model, optimizer)
+    everything = 3 * sum(p.nbytes for p in gpt.new_model().parameters())  # with Adam's two moments
+    share = (held_bytes() - before) / everything
+    print(f"FSDP2 holds {share:.3f} of the parameters and optimizer state")
+    assert 1 / SIZE <= share < 1.1 / SIZE
+    gpt.assert_trained(whole(model.parameters()))
+
+
+def check_fsdp_resumes_from_a_checkpoint():
+    path = os.path.join(sys.argv[1], "checkpoint")
+    model, optimizer = sharded_model()
+    train(model, optimizer, range(3))
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=path)
+
+    model, optimizer = sharded_model(seed=1)
+    state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=path)
+    set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    train(model, optimizer, range(3, gpt.STEPS))
+    gpt.assert_trained(whole(model.parameters()))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("weft", timeout=timedelta(minutes=3))
+    run_checks(globals(), *sys.argv[1:])
+    dist.destroy_process_group()
