@@ -9,20 +9,16 @@ _DRIVERS = ("gels", "gelsy", "gelsd", "gelss")
 
 
 def _by_qr(a: Tensor, b: Tensor) -> Tensor:
-    """For matrices of full rank, and for the zero matrix, which LAPACK solves with zeros."""
+    """For matrices of full rank."""
     is_tall = a.shape[-2] >= a.shape[-1]
     q, r = torch.linalg.qr(a if is_tall else a.mH)
-    is_zero = (a == 0).flatten(-2).all(-1)[..., None, None]
-    r = r + is_zero
     is_pivot = r.diagonal(dim1=-2, dim2=-1) != 0
     first_zero = is_pivot.cumprod(-1).sum(-1) + 1
     info = first_zero.masked_fill(is_pivot.all(-1), 0).int()
     aten._linalg_check_errors(info, "torch.linalg.lstsq", is_matrix=a.ndim == 2)
     if is_tall:
-        x = torch.linalg.solve_triangular(r, q.mH @ b, upper=True)
-    else:
-        x = q @ torch.linalg.solve_triangular(r.mH, b, upper=False)
-    return x.masked_fill(is_zero, 0)
+        return torch.linalg.solve_triangular(r, q.mH @ b, upper=True)
+    return q @ torch.linalg.solve_triangular(r.mH, b, upper=False)
 
 
 def _by_svd(a: Tensor, b: Tensor, rcond: float | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,6 +47,10 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> tupl
 
     residuals, values = (a.new_empty(0, dtype=a.dtype.to_real()) for _ in range(2))
     if driver == "gels":
+        # For a matrix of zeros LAPACK reports no failure, and gives zeros throughout.
+        is_zero = (a == 0).flatten(-2).all(-1)[..., None, None]
+        a = torch.where(is_zero, torch.eye(rows, columns, dtype=a.dtype, device=a.device), a)
+        b = torch.where(is_zero, 0, b)
         x, rank = _by_qr(a, b), a.new_empty(0, dtype=torch.int64)
     elif driver == "gelsy":
         x, rank, _ = _by_svd(a, b, rcond)

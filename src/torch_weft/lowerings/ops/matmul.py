@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 
 from torch_weft.lowerings.context import target
@@ -65,7 +66,15 @@ def add_product(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Ar
     return _weighted_sum(x, product(a, b), beta, alpha)
 
 
-@rule(aten.addmm.dtype, aten.baddbmm.dtype, varying=(ALL,))
+def _infer_add_product_as(
+    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, **_: Any
+) -> torch.Tensor:
+    """PyTorch's meta kernel takes `out_dtype` for `beta`."""
+    result = (aten.mm.dtype if a.ndim == 2 else aten.bmm.dtype)(a, b, out_dtype)
+    return result.copy_(x.expand_as(result))
+
+
+@rule(aten.addmm.dtype, aten.baddbmm.dtype, varying=(ALL,), infer=_infer_add_product_as)
 def add_product_as(
     x: Array, a: Array, b: Array, out_dtype: Any, beta: Number, alpha: Number
 ) -> Array:

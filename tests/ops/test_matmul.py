@@ -1,0 +1,42 @@
+import functools
+import math
+
+import torch
+
+from tests.helpers import assert_same
+from tests.ops.gradients import assert_cases_match_cpu
+
+aten = torch.ops.aten
+
+
+def test_products_that_op_db_lacks(compiled):
+    x, a, b = torch.randn(5), torch.randn(3, 16), torch.randn(16, 5)
+    small = torch.randint(-128, 128, (20, 16), dtype=torch.int8)
+    cases = [
+        (torch._int_mm, small, small.T),
+        (torch._weight_int8pack_mm, a, small, torch.rand(20) / 100),
+        (functools.partial(torch._addmm_activation, beta=2), x, a, b),
+        (functools.partial(torch._addmm_activation, use_gelu=True), x, a, b),
+    ]
+    assert_cases_match_cpu(cases, order=0)
+
+
+def test_bilinear_has_second_derivatives(compiled):
+    inputs = [torch.randn(shape, dtype=torch.float64) for shape in ((2, 3), (2, 4), (5, 3, 4))]
+    assert_cases_match_cpu([(torch.nn.functional.bilinear, *inputs)], order=2)
+
+
+def test_beta_of_zero_ignores_nan(mode):
+    nan, a = torch.full((3, 3), math.nan), torch.randn(2, 3, 3)
+    cases = [
+        (functools.partial(torch.addbmm, beta=0, alpha=2), nan, a, a),
+        (functools.partial(torch.addr, beta=0.0), nan, a[0, 0], a[0, 1]),
+    ]
+    assert_cases_match_cpu(cases, order=0)
+
+
+def test_narrow_products_can_be_returned_in_float32(mode):
+    a = torch.randn(2, 3, 3, dtype=torch.bfloat16)
+    x, wide = a.to("weft"), a.float()
+    assert_same(torch.mm(x[0], x[1], out_dtype=torch.float32), wide[0] @ wide[1])
+    assert_same(torch.baddbmm(x, x, x, out_dtype=torch.float32), wide + wide @ wide)
