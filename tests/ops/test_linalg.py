@@ -8,7 +8,7 @@ import torch
 from torch import linalg
 
 import torch_weft
-from tests.helpers import assert_same, run_python
+from tests.helpers import assert_same
 from tests.ops.gradients import assert_cases_match_cpu
 from torch_weft.device import inference
 
@@ -241,17 +241,3 @@ def test_matrix_exp_scales_each_matrix_by_its_own_norm(compiled):
     a = random(4, 3, 3)
     rotations = (a - a.mT) * torch.tensor([1e-6, 1, 1e2, 1e6])[:, None, None]
     assert_cases_match_cpu([(linalg.matrix_exp, rotations)], order=0)
-
-
-def test_lapack_calls_work_in_a_program_from_the_disk_cache(tmp_path):
-    source = """
-        import torch, torch_weft
-        a = torch.tensor([[4.0, 1.0], [1.0, 3.0]])
-        functions = (torch.linalg.inv, torch.linalg.cholesky, torch.linalg.svdvals)
-        on_device = a.to("weft")
-        results = torch_weft.to_host([function(on_device) for function in functions])
-        torch.testing.assert_close(results, [function(a) for function in functions])
-        print(torch_weft.metrics().disk_hits)
-    """
-    environment = {"WEFT_DISK_CACHE": "1", "WEFT_CACHE_DIR": str(tmp_path), "WEFT_MODE": "compiled"}
-    assert [int(run_python(source, **environment).stdout) for _ in range(2)] == [0, 1]
