@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.utils import _pytree as pytree
 
+from tests.conformance.direct_samples import Maker
 from tests.conformance.invariants import INVARIANTS, UNINITIALIZED
 from tests.conformance.placement import Placement
 
@@ -179,3 +180,7 @@ def modules(info):
         )
         if sample.forward_input is not None
     ]
+
+
+def direct(info):
+    return [Case("", lambda place, call=call: call(Maker(place))) for call in info.calls]

@@ -20,6 +20,7 @@ from tests.conformance.placement import Placement
 from tests.conformance.suites import SUITES
 from tests.helpers import forget_everything
 from torch_weft.device import inference
+from torch_weft.runtime.engine import engine
 
 
 @dataclasses.dataclass
@@ -51,7 +52,7 @@ def check_entry(suite_name, entry, samples=None):
         cases = suite.cases(info)
         chosen, result.available = _choose(cases, samples or suite.samples), len(cases)
         result.samples, result.status = len(chosen), "passed" if chosen else "empty"
-        if failure := _first_failure(suite, info, chosen):
+        if failure := _first_failure(info, chosen):
             index, case, error = failure
             result.status = "failed"
             result.error = f"{type(error).__name__}: {_brief(error)} | sample {index}: "
@@ -68,11 +69,13 @@ def _brief(value):
 @contextlib.contextmanager
 def _set_up(suite, result):
     limit = 0 if suite.as_if_large else inference.MAX_PROBE_ELEMENTS
+    go_direct = (lambda: False) if suite.always_records else engine.go_direct
     forget_everything()
     with (
         warnings.catch_warnings(action="ignore"),
         torch_weft.configure(strict=False, **suite.options),
         mock.patch.object(inference, "MAX_PROBE_ELEMENTS", limit),
+        mock.patch.object(engine, "go_direct", go_direct),
         noting_rules() as reached,
     ):
         warnings.filterwarnings("error", "weft could not compile")
@@ -107,38 +110,36 @@ def _choose(cases, limit):
     return sorted(chosen, key=lambda item: item[0])
 
 
-def _first_failure(suite, info, chosen):
+def _first_failure(info, chosen):
     """All cases share one program. If that raises, each runs alone to find the culprit."""
     together = {index: case for index, case, _ in chosen if not case.raises}
     try:
-        answers = dict(zip(together, _on_device(suite, together.values()), strict=True))
+        answers = dict(zip(together, _on_device(together.values()), strict=True))
     except Exception:
         answers = {}
         _drain()
     for index, case, expected in chosen:
         try:
             if case.raises:
-                _check_raises(suite, case, expected)
+                _check_raises(case, expected)
             else:
-                actual = answers[index] if answers else _on_device(suite, [case])[0]
+                actual = answers[index] if answers else _on_device([case])[0]
                 _check_answer(info, case, actual, expected)
         except Exception as error:
             return index, case, error
     return None
 
 
-def _on_device(suite, cases):
-    for _ in range(1 + suite.rehearse):
-        results = [case.run(Placement("weft")) for case in cases]
-        answers = torch_weft.to_host(results)
-        torch_weft.synchronize()
+def _on_device(cases):
+    answers = torch_weft.to_host([case.run(Placement("weft")) for case in cases])
+    torch_weft.synchronize()
     return answers
 
 
-def _check_raises(suite, case, expected):
+def _check_raises(case, expected):
     wanted = f"the CPU raises {type(expected).__name__}: {_brief(expected)[:120]}"
     try:
-        _on_device(suite, [case])
+        _on_device([case])
     except Exception as error:
         _drain()
         if type(error) is not type(expected):

@@ -55,7 +55,8 @@ def rule_names():
     only_composite = {op: function for op, function in COMPOSITES.items() if op not in RULES}
     names = {}
     for op, function in sorted((functions | only_composite).items(), key=lambda x: str(x[0])):
-        names.setdefault(function, str(op).removeprefix("aten.").removesuffix(".default"))
+        if op.namespace == "aten":  # the others have no CPU kernel to be compared with
+            names.setdefault(function, str(op).removeprefix("aten.").removesuffix(".default"))
     return names
 
 
@@ -64,13 +65,17 @@ def noting_rules():
     """Yields a set that collects the names of the rules lowered and the composites called."""
     reached, apply, cpu_layouts = set(), Rule.apply, composites._cpu_layouts
 
+    def note(function):
+        if function in rule_names():
+            reached.add(rule_names()[function])
+
     def lowering(rule, *args):
-        reached.add(rule_names()[rule.lower])
+        note(rule.lower)
         return apply(rule, *args)
 
     def calling(op, *args):
         if op in COMPOSITES and op not in RULES:
-            reached.add(rule_names()[COMPOSITES[op]])
+            note(COMPOSITES[op])
         return cpu_layouts(op, *args)
 
     with (

@@ -5,6 +5,8 @@ import types
 
 import torch
 
+from tests.conformance.direct_samples import CALLS
+
 
 @functools.cache
 def _load():
@@ -28,7 +30,9 @@ def _load():
 
 
 def entries(kind):
-    """Name -> OpInfo or ModuleInfo, for "operators", "foreach" or "modules"."""
+    """Name -> OpInfo or ModuleInfo, for "operators", "foreach", "modules" or "direct"."""
+    if kind == "direct":
+        return {name: types.SimpleNamespace(calls=CALLS[name], decorators=()) for name in CALLS}
     return getattr(_load(), kind)
 
 

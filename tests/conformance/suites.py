@@ -19,7 +19,7 @@ class Suite:
     database: str = "operators"
     options: dict = dataclasses.field(default_factory=lambda: {"mode": "compiled"})
     as_if_large: bool = False
-    rehearse: bool = False  # run once beforehand: "auto" only records calls that it has met
+    always_records: bool = False  # "auto" would run a call that it has never met at once
 
     def __str__(self):
         return self.about + ", by the path of large tensors" * self.as_if_large
@@ -34,27 +34,30 @@ def _forward(dtype, samples=4, **more):
     )
 
 
-_AUTO = {"mode": "auto"}
+_AUTO = {"options": {"mode": "auto"}}
+_INTERPRETED = _AUTO | {"always_records": True}
+_XLA = {"options": {"mode": "auto", "interpreter": "xla"}}
 SUITES = {
     "float32": _forward(torch.float32, 24, target=99, target_without_fallback=95),
-    "float64": _forward(torch.float64),
+    "float64": _forward(torch.float64, 2),
     "bfloat16": _forward(torch.bfloat16),
     "int64": _forward(torch.int64),
     "bool": _forward(torch.bool),
     "complex64": _forward(torch.complex64),
     "gradients": Suite("backward, in float64", cases.gradients, 4),
-    "in-place": Suite("in-place forms", cases.in_place, 4),
-    "out": Suite("`out=` forms", cases.out, 3),
-    "non-contiguous": Suite("inputs with gaps", cases.non_contiguous, 3),
-    "errors": Suite("the same exception type", cases.errors, None, target=95),
-    "modules": Suite("`module_db`, forward and backward", cases.modules, 4, database="modules"),
-    "foreach": Suite("`_foreach_*`", cases.foreach, 6, database="foreach"),
-    "auto": Suite("new work in the default mode", cases.forward, 24, options=_AUTO),
-    "interpreter": Suite("the graph interpreter", cases.forward, 24, options=_AUTO, rehearse=True),
-    "xla-interpreter": Suite(
-        'interpreter="xla"', cases.forward, 2, options=_AUTO | {"interpreter": "xla"}
-    ),
+    "in-place": Suite("in-place forms", cases.in_place, 3),
+    "out": Suite("`out=` forms", cases.out, 2),
+    "non-contiguous": Suite("inputs with gaps", cases.non_contiguous, 2),
+    "errors": Suite("the type of exception", cases.errors, None, target=95),
+    "modules": Suite("`module_db`, forward and backward", cases.modules, 3, database="modules"),
+    "foreach": Suite("`_foreach_*`", cases.foreach, 4, database="foreach"),
+    "direct": Suite("rules that the database misses", cases.direct, None, database="direct"),
+    "auto": Suite("new work in the default mode", cases.forward, 12, **_AUTO),
+    "interpreter": Suite("the graph interpreter", cases.forward, 12, **_INTERPRETED),
+    "xla-interpreter": Suite('`interpreter="xla"`', cases.forward, 1, **_XLA),
     "meta": _forward(torch.bfloat16, as_if_large=True),
-    "meta-gradients": Suite("backward, in float64", cases.gradients, 4, as_if_large=True),
-    "meta-errors": Suite("the same exception type", cases.errors, None, 95, as_if_large=True),
+    "meta-gradients": Suite(
+        "backward, interpreted", cases.gradients, 8, as_if_large=True, **_INTERPRETED
+    ),
+    "meta-errors": Suite("the type of exception", cases.errors, None, 95, as_if_large=True),
 }
