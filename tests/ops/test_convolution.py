@@ -1,0 +1,58 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.ops.gradients import assert_cases_match_cpu
+from torch_weft.device import inference
+
+pytestmark = pytest.mark.usefixtures("compiled")
+
+
+def test_transposed_groups_to_second_order():
+    convolve = partial(F.conv_transpose2d, stride=2, padding=3, output_padding=1, groups=2)
+    inputs = [torch.randn(shape).double() for shape in ((1, 4, 5, 4), (4, 3, 2, 3), (6,))]
+    assert_cases_match_cpu([(convolve, *inputs)], order=2)
+
+
+def test_integer_complex_and_empty_operands():
+    x, weight, bias = torch.randn(2, 2, 5), torch.randn(3, 2, 2), torch.randn(3)
+
+    def private(x, weight):
+        flags = False, False, True, True
+        return torch._convolution(x, weight, None, [2], [1], [1], False, [0], 1, *flags)
+
+    assert_cases_match_cpu(
+        [
+            (F.conv1d, (x * 2**40).long(), (weight * 99).long()),
+            (F.conv1d, x * (1 + 2j), weight * (2 - 1j), bias * 1j),
+            (F.conv1d, x[:0], weight, bias),
+            (F.conv1d, x[:, :0], weight[:, :0], bias),
+            (private, x, weight),
+        ]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_large_calls_keep_channels_last_as_the_cpu_does(monkeypatch, dtype):
+    monkeypatch.setattr(inference, "MAX_PROBE_ELEMENTS", 0)
+    x, weight, vector = (torch.randn(s, dtype=dtype) for s in ((2, 4, 5, 6), (4, 4, 1, 1), (4,)))
+    last = x.to(memory_format=torch.channels_last)
+    volume = torch.randn(2, 4, 3, 3, 3, dtype=dtype).to(memory_format=torch.channels_last_3d)
+    layers = [
+        lambda x: F.batch_norm(x, None, None, training=True),
+        partial(F.group_norm, num_groups=2),
+        partial(F.max_pool2d, kernel_size=2),
+        partial(F.avg_pool2d, kernel_size=2),
+        partial(F.adaptive_avg_pool2d, output_size=2),
+        partial(F.interpolate, scale_factor=2, mode="bilinear"),
+        partial(F.pad, pad=(1, 1, 1, 1), mode="reflect"),
+    ]
+    cases = [
+        (F.conv2d, last, weight, vector),
+        (F.conv2d, x, weight.to(memory_format=torch.channels_last)),
+        (F.conv_transpose2d, last, weight),
+        (F.conv3d, volume, weight[..., None]),
+    ]
+    assert_cases_match_cpu(cases + [(layer, last) for layer in layers], strides=True)
