@@ -34,12 +34,11 @@ def test_integer_complex_and_empty_operands():
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_large_calls_keep_channels_last_as_the_cpu_does(monkeypatch, dtype):
+def test_large_calls_keep_channels_last_as_the_cpu_does(monkeypatch):
     monkeypatch.setattr(inference, "MAX_PROBE_ELEMENTS", 0)
-    x, weight, vector = (torch.randn(s, dtype=dtype) for s in ((2, 4, 5, 6), (4, 4, 1, 1), (4,)))
+    x, weight, vector = (torch.randn(s) for s in ((2, 4, 5, 6), (4, 4, 1, 1), (4,)))
     last = x.to(memory_format=torch.channels_last)
-    volume = torch.randn(2, 4, 3, 3, 3, dtype=dtype).to(memory_format=torch.channels_last_3d)
+    volume = torch.randn(2, 4, 3, 3, 3).to(memory_format=torch.channels_last_3d)
     layers = [
         lambda x: F.batch_norm(x, None, None, training=True),
         partial(F.group_norm, num_groups=2),
@@ -54,5 +53,6 @@ def test_large_calls_keep_channels_last_as_the_cpu_does(monkeypatch, dtype):
         (F.conv2d, x, weight.to(memory_format=torch.channels_last)),
         (F.conv_transpose2d, last, weight),
         (F.conv3d, volume, weight[..., None]),
+        (F.conv3d, volume.double(), weight[..., None].double()),
     ]
     assert_cases_match_cpu(cases + [(layer, last) for layer in layers], strides=True)

@@ -8,7 +8,7 @@ from tests.ops.gradients import assert_cases_match_cpu
 
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
-def test_ctc_with_repeated_empty_and_impossible_targets(mode, zero_infinity):
+def test_ctc_with_repeated_empty_and_impossible_targets(compiled, zero_infinity):
     log_probs = torch.randn(6, 5, 4).double().log_softmax(2)
     targets = torch.tensor([1, 1, 2, 3, 3, 3, 2])
     lengths = [6, 4, 3, 0, 1], [3, 0, 3, 0, 1]

@@ -98,11 +98,11 @@ def convolution_backward(
     return *pull_back(cast(grad, x.dtype)), widen(grad).sum((0, *range(2, grad.ndim)))
 
 
-@composite(aten.convolution_overrideable.default)
+@composite(aten.convolution_overrideable.default, probe=False)
 def convolution_overrideable(*args: Any) -> Any:
     return aten.convolution.default(*args)
 
 
-@composite(aten.convolution_backward_overrideable.default)
+@composite(aten.convolution_backward_overrideable.default, probe=False)
 def convolution_backward_overrideable(grad: Any, x: Any, weight: Any, *rest: Any) -> Any:
     return aten.convolution_backward.default(grad, x, weight, [grad.shape[1]], *rest)

@@ -97,9 +97,3 @@ def encoder_layer(
         else:
             x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
     return x
-
-
-@composite(aten._nested_tensor_from_mask_left_aligned.default, probe=False)
-def may_nest(x: Tensor, mask: Tensor) -> bool:
-    """`TransformerEncoder` asks this before it makes a nested tensor, which weft does not have."""
-    return False
