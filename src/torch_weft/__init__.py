@@ -25,6 +25,7 @@ from torch_weft.capture.export_format import ExportedModel, ExportError, load_ex
 from torch_weft.device.call_jax import call_jax
 from torch_weft.device.fallback import FallbackError
 from torch_weft.device.registration import register as _register
+from torch_weft.distributed import process_group as _process_group
 from torch_weft.runtime.metrics import Metrics
 from torch_weft.runtime.programs import RecompileWarning
 
@@ -57,6 +58,7 @@ __all__ = [
 
 _register()
 _dynamo.install()
+_process_group.register()
 
 
 def __getattr__(name: str) -> ModuleType:

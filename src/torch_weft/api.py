@@ -20,6 +20,7 @@ from torch_weft.runtime.lower import ScalarInputs, jax_settings
 from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
 from torch_weft.runtime.profiling import new_nodes
+from torch_weft.runtime.sharding import sharding_of
 
 
 def sync(wait: bool = False) -> None:
@@ -67,7 +68,8 @@ def hlo(*tensors: torch.Tensor, optimized: bool = False) -> str:
     """The StableHLO (or optimized HLO) pending behind these tensors (or all). Runs nothing."""
     with engine.lock:
         segment = _segment_behind(tensors)
-        lowered = lower_graph(segment.graph, segment.scalars, ScalarInputs((), ()), [])
+        shardings = [sharding_of(buffer.array) for buffer in segment.inputs]
+        lowered = lower_graph(segment.graph, segment.scalars, ScalarInputs((), ()), [], shardings)
     if not optimized:
         return lowered.as_text(debug_info=True)
     with jax_settings():

@@ -15,7 +15,7 @@ from torch_weft.capture.replay import MISS, Replay, check_agreement
 from torch_weft.capture.state import StateGuard
 from torch_weft.capture.usage import Usage
 from torch_weft.device.tensors import DEVICE_TYPE
-from torch_weft.internals.capture_names import is_intercepted
+from torch_weft.internals.capture_names import function_modes, is_intercepted
 from torch_weft.runtime import events
 from torch_weft.runtime.compiler import current_target
 from torch_weft.runtime.engine import engine
@@ -175,6 +175,7 @@ def _ambient_settings() -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE),
         current_target(),
+        *function_modes(),
     )
 
 

@@ -16,7 +16,7 @@ from torch_weft.capture.state import StateGuard, contents
 from torch_weft.device import rng
 from torch_weft.graph.tape import Cell, Segment
 from torch_weft.internals.capture_names import increment_versions
-from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.internals.torch_names import plain_functions, plain_kernels
 from torch_weft.lowerings.ops.random import as_signed
 from torch_weft.runtime.engine import engine
 from torch_weft.runtime.metrics import counters
@@ -107,7 +107,7 @@ class Replay:
         self._supply_scalars(scalars)
         targets = list(map(cells.__getitem__, recording.targets))
         segment = Segment(recording.graph, scalars, inputs, targets, recording.sites)
-        with plain_kernels(), jax.enable_x64(True):
+        with plain_kernels(), plain_functions(), jax.enable_x64(True):
             engine.launch(segment, self._program, self._layouts)
         counters.cache_hits += 1
         counters.replays += 1

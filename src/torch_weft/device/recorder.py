@@ -25,6 +25,7 @@ from torch_weft.lowerings.table import Rule
 from torch_weft.runtime.backend import uses_torch_kernels
 from torch_weft.runtime.engine import engine
 from torch_weft.runtime.events import user_site
+from torch_weft.runtime.faults import is_out_of_memory
 from torch_weft.runtime.interpreter import has_torch_kernel
 from torch_weft.runtime.metrics import counters
 
@@ -146,7 +147,12 @@ def _run_now(
     signatures: Signatures, read: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     if uses_torch_kernels() and has_torch_kernel(signatures.op):
-        return direct.run(signatures, args, kwargs)
+        try:
+            return direct.run(signatures, args, kwargs)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise torch.OutOfMemoryError(*error.args) from None
+            raise
     key, operands, scalars = signatures.scan(args, kwargs, read)
     call = CALLS.find(key) or _new_call(signatures, key, args, kwargs, scalars)
     counters.ops += 1

@@ -31,6 +31,12 @@ def is_intercepted() -> bool:
     )
 
 
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s. A default device is one, and stands as that device."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return [getattr(mode, "device", mode) for mode in modes]
+
+
 def hide_from_dynamo(code: CodeType) -> None:
     """Dynamo compiles every frame that it meets: have it pass over this one and its callees."""
     frames = _C._dynamo.eval_frame

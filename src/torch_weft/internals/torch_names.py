@@ -1,5 +1,6 @@
 """PyTorch's private names. Patches to PyTorch are in `device/shims`."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,20 +48,10 @@ _AMBIENT_KEYS = (
 )
 
 
-class plain_kernels:
-    """Run PyTorch's kernels with no autograd, autocast, transform, tracer or mode of the user's."""
-
-    __slots__ = ("_functions", "_keys")
-
-    def __enter__(self) -> None:
-        self._keys = _C._ForceDispatchKeyGuard(_BACKEND_SELECT, _AMBIENT_KEYS)
-        self._keys.__enter__()
-        self._functions = _C.DisableTorchFunction()
-        self._functions.__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        self._functions.__exit__(None, None, None)
-        self._keys.__exit__(None, None, None)
+# Context managers under which PyTorch's kernels run with none of the user's autograd, autocast,
+# transforms, tracers or modes. Both are C++: Ctrl-C cannot land inside and leave autograd off.
+plain_kernels = functools.partial(_C._ForceDispatchKeyGuard, _BACKEND_SELECT, _AMBIENT_KEYS)
+plain_functions = _C.DisableTorchFunction
 
 
 def schema(op: OpOverload) -> Any:

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import jax
+import torch
 
 from torch_weft.graph.checker import check_graph
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.loops import LoopCutter
 from torch_weft.graph.nodes import Call
 from torch_weft.graph.tape import Cell, Segment, Tape
-from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.internals.torch_names import plain_functions, plain_kernels
 from torch_weft.runtime import backend, events, faults, launches
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.compiler import Program
@@ -90,7 +91,7 @@ class Engine:
     def flush_directly(self) -> None:
         """In direct execution, run an operator that had to be recorded for want of a kernel."""
         segment = self.tape.segment()
-        with plain_kernels(), jax.enable_x64(True):
+        with plain_kernels(), plain_functions(), jax.enable_x64(True):
             self._commit(segment, interpret(segment, self._interprets_with_torch()))
         self.is_direct, self.countdown = True, 0
         if options.mode == "eager":
@@ -112,7 +113,12 @@ class Engine:
                 segment = self.tape.segment()
                 if segment.targets or segment.sites:
                     events.note("cut", reason)
-                    with span("weft::cut"), plain_kernels(), jax.enable_x64(True):
+                    with (
+                        span("weft::cut"),
+                        plain_kernels(),
+                        plain_functions(),
+                        jax.enable_x64(True),
+                    ):
                         self._run(segment)
                     return
             with uninterrupted():
@@ -145,7 +151,10 @@ class Engine:
                 )
             except jax.errors.JaxRuntimeError as error:
                 fault = faults.fault_from(error, "a compiled program")
-                outputs = [Buffer(layout, fault=fault) for layout in layouts]
+                if fault.kind is torch.OutOfMemoryError:
+                    outputs = _salvage(segment, fault)
+                else:
+                    outputs = [Buffer(layout, fault=fault) for layout in layouts]
             counters.executions += 1
             self._store(segment, outputs)
 
@@ -189,6 +198,7 @@ class Engine:
         faults.raise_unreported()
 
     def synchronize(self) -> None:
+        backend.refuse_bad_fork()
         with self.lock:
             self.cut("synchronize() was called")
             launches.settle()
@@ -203,6 +213,14 @@ class Engine:
     def _after_fork(self) -> None:
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self.countdown = 0  # so that the child's first operator is refused
+
+
+def _salvage(segment: Segment, fault: faults.Fault) -> list[Buffer]:
+    """What can still be computed, node by node, after a launch that found no memory."""
+    for buffer in segment.inputs:
+        if buffer.array is not None and buffer.array.is_deleted():
+            buffer.array, buffer.fault = None, fault
+    return interpret(segment, with_torch=False)
 
 
 engine = Engine()

@@ -35,12 +35,18 @@ def operator_fault(
     return report(Fault(kind, f"{message} (in {where})", cause))
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    signs = ("RESOURCE_EXHAUSTED", "Out of memory", "DefaultCPUAllocator")
+    return any(sign in str(error) for sign in signs)
+
+
 def fault_from(error: Exception, op: object, site: str | None = None) -> Fault:
     kind = type(error)
-    if any(
-        sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory", "can't allocate")
-    ):
+    if is_out_of_memory(error):
         kind = torch.OutOfMemoryError
+    elif "Gloo " in str(error) and kind.__module__.startswith("jax"):
+        lost = f"a collective failed: another rank has died, or did not call it in time. {error}"
+        return operator_fault(torch.distributed.DistBackendError, lost, op, site)
     elif kind.__module__.partition(".")[0] not in ("builtins", "torch"):
         kind = RuntimeError  # JAX's own classes mean nothing to a PyTorch program
     # A traceback would keep the frames, and their buffers, alive.

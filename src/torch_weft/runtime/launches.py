@@ -11,7 +11,7 @@ import numpy as np
 
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Scalar
-from torch_weft.runtime import faults
+from torch_weft.runtime import faults, sharding
 from torch_weft.runtime.backend import in_bad_fork, refuse_bad_fork
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.compiler import Program
@@ -46,6 +46,8 @@ def launch(
 ) -> list[Buffer]:
     """Start `program`. Donated inputs are dead from here on. Needs what `Buffer` needs."""
     refuse_bad_fork()
+    if sharding.marks:
+        sharding.restore_marks()
     arrays = [b.as_array() if b.array is None else b.array for b in inputs]
     for index in program.donated_inputs:
         inputs[index].tensor = None  # XLA copies a buffer that PyTorch still has a view of

@@ -2,12 +2,16 @@
 
 import collections
 import marshal
+import os
 import warnings
 from collections.abc import Sequence
+
+import torch
 
 from torch_weft.graph.nodes import Graph, Scalar
 from torch_weft.lowerings.context import Target
 from torch_weft.runtime import events
+from torch_weft.runtime.backend import backend
 from torch_weft.runtime.changes import describe_change, describe_scalar_change
 from torch_weft.runtime.compiler import Program, compile_graph, current_target
 from torch_weft.runtime.lower import Position, ScalarInputs
@@ -100,6 +104,8 @@ class ProgramCache:
     def is_hot(self, history: History) -> bool:
         if history.program is not None or history.change is not None:
             return True
+        if backend().mesh:  # XLA can only choose shardings well for a whole graph
+            return True
         # A line that keeps compiling has shapes that keep changing: ask more of its next graph.
         demand = 1 << self._compiles_at[events.user_site()] // _COMPILES_PER_DOUBLING
         runs = history.runs // demand
@@ -111,6 +117,7 @@ class ProgramCache:
             return history.program
         with span("weft::compile"):
             program, was_compiled = compile_graph(history.graph, scalars, history.scalar_inputs())
+        _refuse_if_too_large(program)
         others = [other.graph for other in self._compiled.values()]
         change = history.change or describe_change(history.graph, others)
         self._account_for(change, was_compiled)
@@ -145,6 +152,18 @@ class ProgramCache:
         self._compiled.clear()
         self._candidates.clear()
         self._compiles_at.clear()
+
+
+def _refuse_if_too_large(program: Program) -> None:
+    """A launch that fails for want of memory may already have consumed its donated inputs."""
+    usage = program.executable.memory_analysis()
+    if usage is None:
+        return
+    needed = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = (backend().device.memory_stats() or {}).get("bytes_limit", host_bytes)
+    if needed > limit:
+        raise torch.OutOfMemoryError(f"the program needs {needed} bytes; the device has {limit}")
 
 
 class RecompileWarning(UserWarning):
