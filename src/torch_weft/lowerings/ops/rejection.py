@@ -114,8 +114,10 @@ def binomial(count: Array, p: Array, *, stream: Number) -> Array:
 
 @rule(aten._standard_gamma_grad.default, infer=_like_broadcast)
 def gamma_gradient(alpha: Array, sample: Array) -> Array:
+    """-(d cdf / d alpha) / pdf."""
     alpha, sample = jnp.broadcast_arrays(cast(alpha, np.float64), cast(sample, np.float64))
-    return jax.lax.random_gamma_grad(alpha, sample)
+    density = lax.exp((alpha - 1) * lax.log(sample) - sample - lax.lgamma(alpha))
+    return jnp.where(sample == 0, 0, -lax.igamma_grad_a(alpha, sample) / density)
 
 
 def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
