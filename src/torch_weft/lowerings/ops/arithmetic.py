@@ -156,6 +156,7 @@ elementwise(aten.gcd)(jnp.gcd)
 
 @elementwise(aten.lcm)
 def lcm(x: Array, y: Array) -> Array:
+    x, y = (cast(v, np.promote_types(v.dtype, np.int32)) for v in (x, y))  # as C++ promotes
     return jnp.abs(x // jnp.maximum(jnp.gcd(x, y), 1) * y)
 
 

@@ -19,6 +19,11 @@ def conj_physical_into(x: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
     return aten._conj_physical.out(x, out=out)
 
 
+@composite(aten.conj_physical_.default)
+def conj_physical_(x: torch.Tensor) -> torch.Tensor:
+    return x.copy_(torch.conj_physical(x))
+
+
 @rule(aten.complex.default)
 def from_parts(real: Array, imag: Array) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imag))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from torch_weft.lowerings.context import target
 from torch_weft.lowerings.dtypes import (
     Array,
     Number,
@@ -104,14 +105,23 @@ def std_mean(
     return std(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
 
 
+def _keeping_nan(reduce: Any, x: Array, dim: Dims, keepdim: bool, **initial: Any) -> Array:
+    """XLA's CPU backend gives long reductions to a library whose extremes skip NaN."""
+    over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
+    extreme = reduce(x, **over, **initial)
+    if not is_float(x.dtype) or target().platform != "cpu":
+        return extreme
+    return jnp.where(jnp.any(jnp.isnan(x), **over), jnp.nan, extreme)
+
+
 @rule(aten.amax, aten.max.default)
 def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return x.max(axes(x, dim), keepdims=keepdim)
+    return _keeping_nan(jnp.max, x, dim, keepdim)
 
 
 @rule(aten.amin, aten.min.default)
 def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return x.min(axes(x, dim), keepdims=keepdim)
+    return _keeping_nan(jnp.min, x, dim, keepdim)
 
 
 @rule(aten.aminmax, aten._aminmax)
@@ -169,9 +179,9 @@ def vector_norm(
     if order == 0:
         return (size != 0).sum(**over)
     if order == jnp.inf:
-        return size.max(**over, initial=0)
+        return _keeping_nan(jnp.max, size, dim, keepdim, initial=0)
     if order == -jnp.inf:
-        return size.min(**over, initial=jnp.inf)
+        return _keeping_nan(jnp.min, size, dim, keepdim, initial=jnp.inf)
     if _count(x, dim) == 1:  # its power might overflow
         return size.sum(**over)
     if order == 2:

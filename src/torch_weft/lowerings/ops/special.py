@@ -98,7 +98,7 @@ def polygamma(order: int, x: Array) -> Array:
 def _incomplete_gamma(a: Array, x: Array, is_upper: bool) -> Array:
     a, x = jnp.broadcast_arrays(cast(a, np.float64), cast(x, np.float64))
     is_full, is_empty = (a == 0) | (x == jnp.inf), (x == 0) | (a == jnp.inf)
-    is_undefined = ~((a >= 0) & (x >= 0)) | ((a == x) & is_full)
+    is_undefined = (a < 0) | (x < 0) | ((a == x) & is_full) | ((a == 0) & jnp.isnan(x))
     is_edge = is_full | is_empty | is_undefined
     function = lax.igammac if is_upper else lax.igamma
     inside = function(jnp.where(is_edge, 1, a), jnp.where(is_edge, 1, x))

@@ -19,8 +19,6 @@ elementwise(aten.sin)(lax.sin)
 elementwise(aten.cos)(lax.cos)
 elementwise(aten.tan)(lax.tan)
 elementwise(aten.tanh)(lax.tanh)
-elementwise(aten.sinh)(lax.sinh)
-elementwise(aten.cosh)(lax.cosh)
 elementwise(aten.asin)(lax.asin)
 elementwise(aten.acos)(lax.acos)
 elementwise(aten.atan)(lax.atan)
@@ -29,6 +27,24 @@ elementwise(aten.acosh)(lax.acosh)
 elementwise(aten.atanh)(lax.atanh)
 elementwise(aten.hypot)(jnp.hypot)
 elementwise(aten.atan2)(jnp.arctan2)
+
+
+def _hyperbolic(x: Array, near_zero: Array, sign: Array | int) -> Array:
+    """Far from zero, XLA's exp(x + log(1/2)) loses digits in the sum."""
+    if is_complex(x.dtype):
+        return near_zero
+    root = lax.exp(jnp.abs(x) / 2)
+    return jnp.where(jnp.abs(x) > 20, sign * (root / 2) * root, near_zero)
+
+
+@elementwise(aten.sinh)
+def sinh(x: Array) -> Array:
+    return _hyperbolic(x, lax.sinh(x), lax.sign(x))
+
+
+@elementwise(aten.cosh)
+def cosh(x: Array) -> Array:
+    return _hyperbolic(x, lax.cosh(x), 1)
 
 
 @elementwise(aten.exp2)
