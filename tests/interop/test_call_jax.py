@@ -1,3 +1,5 @@
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ import torch
 from jax.experimental import pallas as pl
 
 import torch_weft
-from tests.helpers import assert_same, forget_everything
+from tests.helpers import ROOT, assert_same, forget_everything
 from torch_weft import call_jax
 
 
@@ -168,3 +170,20 @@ def test_pallas_kernel(compiled):
 def test_bad_calls_say_why(arguments, error, message):
     with pytest.raises(error, match=message):
         call_jax(*arguments)
+
+
+def test_it_is_replayed_inside_compile(compiled):
+    step = torch_weft.compile(lambda x: call_jax(jnp.cumsum, x) + 1)
+    for value in range(5):
+        assert step(torch.full((2,), value).to("weft")).tolist() == [value + 1, 2 * value + 1]
+    assert torch_weft.metrics().replays
+
+
+def test_dynamo_leaves_it_to_the_device(compiled):
+    step = torch.compile(lambda x: call_jax(jnp.cumsum, x * 2) + 1, backend="weft")
+    assert step(torch.ones(2).to("weft")).tolist() == [3, 5]
+
+
+def test_the_example_trains_as_pytorch_does():
+    losses = runpy.run_path(str(ROOT / "examples" / "jax_kernel.py"))["main"]()
+    assert losses[-1] < losses[0] / 2

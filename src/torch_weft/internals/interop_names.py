@@ -1,4 +1,4 @@
-"""The private names that profiling and export rely on."""
+"""The private names that profiling, export and compat rely on."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,3 +20,7 @@ def announcing_export() -> Iterator[None]:
         yield
     finally:
         flags.update(before)
+
+
+# `Module.to` hands its arguments to this, so a mode must know it to rename a device there.
+parse_to: Any = torch._C._nn._parse_to

@@ -1,0 +1,126 @@
+"""The modules of `torch_xla`, as tables of names, and what to use for the names that they lack."""
+
+import importlib.machinery
+import sys
+import types
+from typing import Any, NoReturn
+
+import torch
+
+from torch_weft import api, spmd
+from torch_weft.compat import collectives, metrics, processes, sharding, steps
+from torch_weft.device.tensors import DEVICE
+
+
+def _from(module: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+def _initialize_cache(path: str, readonly: bool = False) -> None:
+    if readonly:
+        raise NotImplementedError("weft has no read-only cache: leave out readonly=True")
+    api.configure(disk_cache=True, cache_dir=path)
+
+
+MODULES: dict[str, dict[str, Any]] = {
+    "torch_xla": {
+        **_from(steps, "compile device step sync"),
+        "device_count": lambda: 1,
+        "devices": lambda: [DEVICE],
+        "launch": processes.launch,
+        "manual_seed": steps.set_rng_state,
+    },
+    "torch_xla.amp": _from(steps, "GradScaler autocast"),
+    # GradScaler skips a step of PyTorch's own optimizers without a read on the host.
+    "torch_xla.amp.syncfree": _from(torch.optim, "Adam AdamW SGD"),
+    "torch_xla.core": {},
+    "torch_xla.core.xla_model": {
+        **_from(steps, "add_step_closure master_print optimizer_step save wait_device_ops"),
+        **_from(steps, "get_rng_state set_rng_state xla_device"),
+        **_from(collectives, "all_gather all_reduce all_to_all collective_permute reduce_scatter"),
+        **_from(collectives, "broadcast_master_param mesh_reduce reduce_gradients rendezvous"),
+        **{f"REDUCE_{op.upper()}": op for op in ("sum", "mul", "and", "or", "min", "max")},
+        "get_local_ordinal": processes.local_ordinal,
+        "get_ordinal": processes.global_ordinal,
+        "get_xla_supported_devices": lambda devkind=None, max_devices=None: [str(DEVICE)],
+        "is_master_ordinal": processes.is_master_ordinal,
+        "mark_step": steps.sync,
+        "xla_device_hw": steps.device_type,
+        "xrt_world_size": processes.world_size,
+    },
+    "torch_xla.debug": {},
+    "torch_xla.debug.metrics": _from(metrics, " ".join(metrics.__all__)),
+    "torch_xla.distributed": {},
+    "torch_xla.distributed.parallel_loader": _from(steps, "MpDeviceLoader ParallelLoader"),
+    "torch_xla.distributed.spmd": {
+        **_from(sharding, "ShardingSpec get_1d_mesh get_global_mesh mark_sharding set_global_mesh"),
+        "Mesh": spmd.Mesh,
+    },
+    "torch_xla.distributed.xla_backend": {},  # scripts import it for `init_process_group("xla")`
+    "torch_xla.distributed.xla_multiprocessing": {"spawn": processes.spawn},
+    "torch_xla.runtime": {
+        **_from(processes, "global_ordinal local_ordinal local_process_count world_size"),
+        **_from(sharding, "global_device_count is_spmd use_spmd"),
+        "addressable_device_count": lambda: 1,
+        "device_type": steps.device_type,
+        "global_runtime_device_count": sharding.global_device_count,
+        "initialize_cache": _initialize_cache,
+        "process_count": processes.world_size,
+        "process_index": processes.global_ordinal,
+    },
+}
+
+# By a part of the name, in lower case. The first that fits is taken.
+_ADVICE = {
+    "fsdp": "torch.distributed.fsdp.fully_shard",
+    "profiler": "torch.profiler",
+    "stablehlo": "torch_weft.export or torch_weft.hlo",
+    "pallas": "torch_weft.call_jax",
+    "custom_kernel": "torch_weft.call_jax",
+    "xla_builder": "torch_weft.call_jax",
+    "memory": "torch.weft.memory_stats or torch_weft.live_tensors",
+    "checkpoint": "torch.utils.checkpoint or torch.distributed.checkpoint",
+    "serialization": "torch.save and torch.load",
+    "eager": 'torch_weft.configure(mode="eager")',
+    "nms": "torch_weft.ops.nms",
+    "_xlac": "torch_weft.hlo, torch_weft.pending_graph or torch_weft.metrics",
+    "clear_": "clear_all",
+    "debug": "torch_weft.metrics or torch_weft.explain",
+    "spmd": "torch_weft.spmd",
+    "distributed": 'torch.distributed, with the "weft" backend',
+    "amp.": "torch.amp and torch.optim",
+}
+
+
+def _lacking(name: str) -> str:
+    fitting = (advice for part, advice in _ADVICE.items() if part in name.lower())
+    advice = next(fitting, "torch.weft or torch_weft, as docs/from-torch-xla.md shows")
+    return f"torch_weft.compat does not provide {name}: use {advice}"
+
+
+class _Module(types.ModuleType):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_lacking(f"{self.__name__}.{name}"))
+
+
+class _Finder:
+    """Python asks it for a missing submodule, and for a name that `from` does not find."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name.startswith("torch_xla."):
+            raise ModuleNotFoundError(_lacking(name))
+
+
+def are_installed() -> bool:
+    return isinstance(sys.modules.get("torch_xla"), _Module)
+
+
+def install() -> None:
+    for name, members in MODULES.items():
+        module = sys.modules[name] = _Module(name)
+        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        vars(module).update(members, __spec__=spec, __path__=[], __all__=list(members))
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, module)
+    sys.meta_path.insert(0, _Finder())
