@@ -13,7 +13,7 @@ BLOCK_ROWS, WIDTH = 8, 128
 
 
 def over_rows(kernel, result_count, *arrays):
-    """Run `kernel` on each block of rows. The CPU has no Pallas compiler, so there it is emulated."""
+    """Run `kernel` on each block of rows. On the CPU, Pallas can only be emulated."""
     block = pl.BlockSpec((BLOCK_ROWS, WIDTH), lambda index: (index, 0))
     return pl.pallas_call(
         kernel,
