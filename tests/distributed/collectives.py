@@ -192,13 +192,13 @@ def check_functional_values_and_gradients():
 
 
 def check_collectives_join_a_compiled_step():
-    """The ranks' programs differ, one result is unused, and then one rank does not replay."""
+    """The ranks' programs differ, one sums zeros, a result is unused, and then one rank does not replay."""
     pairs = [[r, r + 1] for r in range(0, SIZE, 2)]
 
     def step(x):
         slow = weft.all_reduce(x.sin().asin() if RANK else x)
         weft.all_reduce(x * 100)
-        return slow, weft.all_reduce(torch.full_like(x, RANK + 1), groups=pairs)
+        return slow, weft.all_reduce(torch.full_like(x, RANK), groups=pairs)
 
     compiled = torch_weft.compile(step)
     for index in range(7):
@@ -206,7 +206,7 @@ def check_collectives_join_a_compiled_step():
         torch_weft.reset_metrics()
         results = (step if RANK == 0 and index == 5 else compiled)(x)
         total = sum(data(8, rank=r) for r in range(SIZE)) / (index + 4)
-        assert_same(results, [total, torch.full((8,), RANK // 2 * 4 + 3.0)])
+        assert_same(results, [total, torch.full((8,), RANK // 2 * 4 + 1.0)])
     assert (torch_weft.metrics().replays, torch_weft.metrics().executions) == (1, 1)
 
 

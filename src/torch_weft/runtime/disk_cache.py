@@ -20,6 +20,7 @@ import jaxlib
 import torch
 from jax.experimental import serialize_executable
 
+from torch_weft.internals.cache_names import initialize_lapack
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.lower import CheckSite
 from torch_weft.runtime.options import options
@@ -44,6 +45,8 @@ def load(description: str, devices: Sequence[Any]) -> tuple[Any, list[CheckSite]
         if content[:_DIGEST_BYTES] != _seal(path, payload):
             return None
         (code, inputs, outputs), checks = pickle.loads(payload)
+        if b"lapack_" in code:
+            initialize_lapack()
         executable = serialize_executable.deserialize_and_load(
             code, inputs, outputs, backend=devices[0].client, execution_devices=devices
         )

@@ -100,7 +100,9 @@ def in_call_order(
     XLA removes an optimization barrier before it schedules, so the order takes a real dependence.
     """
     wiring = _wiring.get()
-    operand = lax.select(wiring.may_start, operand, jnp.zeros_like(operand))
+    # No constant here: XLA drops a sum of zeros, taking them for zeros on every rank.
+    unused = jnp.broadcast_to(wiring.may_start, operand.shape).astype(operand.dtype)
+    operand = lax.select(wiring.may_start, operand, unused)
     result = collective(operand, AXIS, axis_index_groups=wiring.partition(members))
     wiring.may_start = _true_after(result)
     # Other ranks wait for it even if nothing here reads its result: a check keeps it alive.
