@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +36,17 @@ def gloo():
 def against_gloo(program):
     """`program(device, group)`, as a check."""
     return lambda: assert_same(program("weft", None), program("cpu", gloo()), rtol=0, atol=0)
+
+
+def check_it_listens_only_on_loopback():
+    if sys.platform != "linux":
+        return
+    own = {os.path.realpath(path).rpartition(":")[2] for path in Path("/proc/self/fd").iterdir()}
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/self/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table]
+    listening = [row[1] for row in rows if row[3] == "0A" and f"[{row[9]}]" in own]
+    assert len(listening) >= 1 + (RANK == 0)  # Gloo, and the coordinator
+    assert all(address.split(":")[0].endswith("0100007F") for address in listening), listening
 
 
 def check_values_from_before_the_group():
@@ -192,7 +204,7 @@ def check_functional_values_and_gradients():
 
 
 def check_collectives_join_a_compiled_step():
-    """The ranks' programs differ, one sums zeros, a result is unused, and then one rank does not replay."""
+    """The programs differ, one sums zeros, a result is unused, and once a rank does not replay."""
     pairs = [[r, r + 1] for r in range(0, SIZE, 2)]
 
     def step(x):

@@ -44,8 +44,10 @@ def check_ddp():
 
 def check_ddp_in_a_compiled_step():
     model = DistributedDataParallel(gpt.new_model().to("weft"))
+    optimizer = gpt.new_optimizer(model)
+    train(model, optimizer, range(1))  # the second step reads the host, to rebuild the buckets
     torch_weft.reset_metrics()
-    train(model, gpt.new_optimizer(model), wrap=torch_weft.compile)
+    train(model, optimizer, range(1, gpt.STEPS), wrap=torch_weft.compile)
     gpt.assert_trained(model.parameters())
     assert torch_weft.metrics().replays, torch_weft.explain()
 

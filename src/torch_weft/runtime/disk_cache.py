@@ -65,6 +65,8 @@ def store(description: str, executable: Any, checks: list[CheckSite]) -> None:
         payload = pickle.dumps((serialize_executable.serialize(executable), checks))
     except (ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
         return  # it holds something of this process, such as a host callback
+    if len(payload) > options.cache_megabytes << 20:
+        return  # it would evict every other entry, and then itself
     path = directory / (_key(description) + _SUFFIX)
     try:
         descriptor, partial = tempfile.mkstemp(_PARTIAL_SUFFIX, dir=directory)
@@ -82,7 +84,10 @@ def store(description: str, executable: Any, checks: list[CheckSite]) -> None:
 def _directory() -> Path | None:
     if not options.disk_cache:
         return None
-    directory = Path(options.cache_dir).expanduser()
+    directory = Path(os.path.expanduser(options.cache_dir))
+    if directory.parts[:1] == ("~",):
+        _give_up(directory, "this user has no home directory")
+        return None
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = directory.stat()

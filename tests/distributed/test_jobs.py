@@ -1,0 +1,47 @@
+"""Real processes on loopback. The checks themselves are in the scripts that they run."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.distributed import collectives, meshes, restart, training
+from tests.distributed.jobs import assert_passed, check_names, run, torchrun
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_collectives_agree_with_gloo(ranks, tmp_path):
+    job = torchrun(ranks, collectives.__name__, tmp_path)
+    assert_passed(job, tmp_path, ranks, check_names(vars(collectives)))
+
+
+def test_ddp_dtensor_and_fsdp_train_to_the_result_of_one_device(tmp_path):
+    job = torchrun(2, training.__name__, tmp_path)
+    assert_passed(job, tmp_path, 2, check_names(vars(training)))
+
+
+def test_spmd_on_four_virtual_devices(tmp_path):
+    job = run([sys.executable, "-m", meshes.__name__, tmp_path])
+    assert_passed(job, tmp_path, 1, check_names(vars(meshes)))
+
+
+def test_a_killed_rank_ends_the_other_and_the_job_resumes(tmp_path):
+    # With a disk cache, the second attempt loads the collectives that the first compiled.
+    cache = {"WEFT_DISK_CACHE": "1", "WEFT_CACHE_DIR": str(tmp_path / "cache")}
+    job = torchrun(2, restart.__name__, tmp_path, flags=["--max-restarts=1"], **cache)
+    assert job.returncode == 0, job.stdout
+    assert "a collective failed: another rank has died" in (tmp_path / "error").read_text()
+    starts = [int((tmp_path / f"resumed{rank}").read_text()) for rank in range(2)]
+    assert starts == [restart.SAVED_AFTER] * 2
+
+
+def test_a_silent_rank_times_out_and_a_dead_coordinator_ends_the_job(tmp_path):
+    def rank(number):
+        command = [sys.executable, "-m", "tests.distributed.stall", tmp_path, number]
+        return run(command, MASTER_ADDR="127.0.0.1")
+
+    with ThreadPoolExecutor(2) as pool:
+        _, survivor = pool.map(rank, range(2))
+    assert (tmp_path / "timed out").exists(), survivor.stdout
+    assert survivor.returncode != 0
+    assert "another task died" in survivor.stdout
