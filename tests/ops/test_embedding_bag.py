@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_weft
-from tests.helpers import assert_matches_cpu, forget_everything
+from tests.helpers import assert_matches_cpu
 from torch_weft.device import inference
 
 
@@ -45,8 +45,6 @@ def test_a_large_call_has_the_layouts_of_a_small_one(compiled, monkeypatch):
         options = (False, mode, False, None, has_last, padding)
         actual, expected = op(*torch_weft.to_device(tensors), *options), op(*tensors, *options)
         assert [(t.shape, t.dtype) for t in actual] == [(t.shape, t.dtype) for t in expected]
-    del actual
-    forget_everything()
 
 
 def test_a_nan_is_a_maximum_only_at_the_start_of_its_bag(compiled):

@@ -112,3 +112,37 @@ def test_segments_with_ties_zeros_and_gaps(compiled, reduction):
         return result, torch.autograd.grad(result, data, torch.arange(1.0, 6, device=device))
 
     assert_matches_cpu(program)
+
+
+def test_empty_tensors_and_indices(compiled):
+    def program(device):
+        x, nothing = block(device), torch.zeros(0, 3, device=device)
+        none = torch.zeros(0, dtype=torch.int64, device=device)
+        return [
+            assigned(nothing, nothing > 0, 1),
+            assigned(nothing, nothing[:, 0] > 0, nothing),
+            assigned(nothing, none, 1),
+            assigned(nothing, (slice(None), [1]), 1),
+            assigned(x, (slice(None), none), x[0, 0]),
+            nothing[nothing > 0],
+            nothing[:, [1]],
+            x[none, :, none],
+            torch.nn.functional.embedding(none, nothing),
+        ]
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("device", ["cpu", "weft"])
+def test_assignments_that_do_not_fit_raise_at_the_call(compiled, device):
+    x, rows = block(device), torch.tensor([0, 1], device=device)
+    with pytest.raises(RuntimeError, match="cannot be broadcast"):
+        x[rows] = x[0, :2] + 1
+    with pytest.raises(RuntimeError, match="dtypes match"):
+        x[rows] = x.double()
+    with pytest.raises(IndexError, match="could not be broadcast together"):
+        x[rows, rows.repeat(2)] = 1
+    with pytest.raises(IndexError, match="shape of the mask"):
+        x[x[0] > 0] = 1
+    with pytest.raises(IndexError, match="used as indices"):
+        x[rows.float()] = 1

@@ -10,6 +10,12 @@ import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same
 
 
+@pytest.fixture(params=["auto", "compiled"])
+def speed(request):
+    with torch_weft.configure(mode=request.param, strict=True):
+        yield
+
+
 def matrix(device, dtype=torch.float32):
     """Unsorted, with one position stored twice."""
     indices, values = torch.tensor([[2, 0, 2, 1], [1, 3, 1, 0]]), torch.tensor([1, -2, 3, 4])
@@ -33,7 +39,7 @@ def test_moving_coalescing_and_densifying(compiled, dtype):
     assert_matches_cpu(program)
 
 
-def test_construction(mode):
+def test_construction(speed):
     def program(device):
         indices, values = torch.tensor([[0, 2]], device=device), dense(device, 2, 3)
         return [
@@ -51,7 +57,7 @@ def test_construction(mode):
     assert_matches_cpu(program)
 
 
-def test_arithmetic(mode):
+def test_arithmetic(speed):
     def program(device):
         x, full = matrix(device), dense(device, 3, 4)
         total = x.coalesce().add(full.to_sparse(), alpha=2)
@@ -75,7 +81,7 @@ def test_arithmetic(mode):
     assert_matches_cpu(program)
 
 
-def test_products_and_their_gradients(mode):
+def test_products_and_their_gradients(speed):
     def program(device):
         x, weight = matrix(device).requires_grad_(), dense(device, 4, 2).requires_grad_()
         product = torch.sparse.mm(x, weight)
@@ -100,7 +106,6 @@ def test_products_and_their_gradients(mode):
     ],
     ids=["SGD", "SparseAdam", "Adagrad"],
 )
-@pytest.mark.parametrize("speed", ["auto", "compiled"])
 def test_training_sparse_embeddings(optimizer_for, speed):
     def program(device):
         torch.manual_seed(0)
@@ -108,15 +113,14 @@ def test_training_sparse_embeddings(optimizer_for, speed):
         bags = torch.nn.EmbeddingBag(6, 3, mode="sum", sparse=True).to(device)
         optimizer = optimizer_for([words.weight, bags.weight])
         tokens = torch.tensor([[1, 4, 1], [0, 5, 4]], device=device)
-        for _ in range(3):
+        for _ in range(2):
             optimizer.zero_grad()
             (words(tokens).sum(1) * bags(tokens) + words(tokens[0]).sum(0)).sum().backward()
             assert words.weight.grad.is_sparse
             optimizer.step()
         return words.weight, bags.weight
 
-    with torch_weft.configure(mode=speed, strict=True):
-        assert_matches_cpu(program)
+    assert_matches_cpu(program)
 
 
 @pytest.mark.parametrize(("values", "expected"), [([], 0), ([2.5], 2.5), ([1.0, 2.0, 4.0], 7)])

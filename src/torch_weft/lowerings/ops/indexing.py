@@ -1,6 +1,5 @@
 """`x[indices]` and `x[indices] = values`, with integer tensors and boolean masks."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +33,7 @@ def index_with_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 @rule(aten.index.Tensor, can_fail=True)
 def index(x: Array, indices: Sequence[Array | None], *, out: Any) -> Array:
-    return read_at(x, _checked(x, indices), out) if out.size else x
+    return read_at(x, _checked(x, indices), out)
 
 
 @composite(*_PUTS)
@@ -95,8 +94,6 @@ def index_put(
     for dim, mask in enumerate(indices):
         if mask is not None and mask.dtype in (np.bool_, np.uint8):
             return _put_under_mask(x, dim, mask != 0, values, accumulate)
-    if not x.size:
-        return x
     return reduce_at(x, _checked(x, indices), values, "sum" if accumulate else None)
 
 
@@ -119,8 +116,10 @@ def _put_under_mask(x: Array, dim: int, mask: Array, values: Array, accumulate: 
 
 def _checked(x: Array, indices: Sequence[Array | None]) -> Where:
     shape = jnp.broadcast_shapes(*(index.shape for index in indices if index is not None))
-    for dim, index in enumerate(indices):
-        if index is not None and math.prod(shape):
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    selects_any = all(shape) and all(size or dim in given for dim, size in enumerate(x.shape))
+    if selects_any:
+        for dim, index in given.items():
             require_in_bounds(index, dim, x.shape[dim], wraps=True)
     return tuple(slice(None) if i is None else jnp.broadcast_to(i, shape) for i in indices)
 
