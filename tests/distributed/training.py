@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -80,6 +81,16 @@ def check_ddp_finds_unused_parameters():
     assert_same([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
 
 
+def check_ddp_with_a_static_graph_and_a_communication_hook():
+    model, plain = gpt.new_model().to("weft"), gpt.new_model()
+    model = DistributedDataParallel(model, device_ids=[RANK], static_graph=True)
+    model.register_comm_hook(None, allreduce_hook)
+    for index in range(2):
+        model(own_batch(index)).backward()
+        plain(gpt.batch(index)).backward()
+    assert_same([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
 def check_dtensor():
     mesh = init_device_mesh("weft", (SIZE,))
     a, b = torch.arange(30.0).view(5, 6), torch.arange(24.0).view(6, 4)
@@ -131,6 +142,12 @@ def check_fsdp_holds_its_share():
     gpt.assert_trained(whole(model.parameters()))
 
 
+def check_fsdp_in_a_compiled_step():
+    model, optimizer = sharded_model()
+    train(model, optimizer, wrap=torch_weft.compile)
+    gpt.assert_trained(whole(model.parameters()))
+
+
 def check_fsdp_resumes_from_a_checkpoint():
     path = os.path.join(sys.argv[1], "checkpoint")
     model, optimizer = sharded_model()
@@ -146,6 +163,7 @@ def check_fsdp_resumes_from_a_checkpoint():
 
 
 if __name__ == "__main__":
-    dist.init_process_group("weft", timeout=timedelta(minutes=3))
+    device = torch.device("weft", int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("weft", timeout=timedelta(minutes=3), device_id=device)
     run_checks(globals(), *sys.argv[1:])
     dist.destroy_process_group()

@@ -49,6 +49,9 @@ def post(source: int, target: int, label: tuple[int, int], tensor: torch.Tensor)
     with engine.lock:
         if engine.is_capturing:
             engine.cut("send and recv cannot be replayed")
+        # Registered last, it runs first: rank 0 must send before it waits for the others to exit.
+        atexit.unregister(_send_before_exit)
+        atexit.register(_send_before_exit)
         _posted.append(_Message(source, target, label, tensor))
     return Transfer()
 
@@ -92,7 +95,6 @@ def _receive(message: _Message) -> None:
         tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
 
 
-@atexit.register
 def _send_before_exit() -> None:
     if not hasattr(sys, "last_value") and not in_bad_fork():
         _posted[:] = [message for message in _posted if message.source == backend().rank]

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+from torch_weft.device.shims import ddp
 from torch_weft.device.tensors import DEVICE_TYPE
 from torch_weft.distributed import messages, world
 from torch_weft.distributed.communicator import checked_rank, communicator
@@ -36,6 +37,7 @@ REDUCTION_NAMES = {
 
 
 def register() -> None:
+    ddp.install()
     dist.Backend.register_backend(
         DEVICE_TYPE, _create, extended_api=True, devices=[DEVICE_TYPE, "cpu"]
     )
@@ -69,6 +71,8 @@ def _collective(method: Callable[..., Tensors]) -> Callable[..., dist.Work]:
 
 
 class ProcessGroup(dist.ProcessGroup):
+    supports_splitting = supports_coalescing = False
+
     def __init__(self, store: dist.Store, ranks: tuple[int, ...], rank: int) -> None:
         super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
         self._store, self._ranks, self._peers = store, ranks, communicator(ranks)
@@ -89,6 +93,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
 
     def get_group_store(self) -> dist.Store:
         return self._store

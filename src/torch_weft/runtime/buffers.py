@@ -80,6 +80,8 @@ def view_of(storage: torch.Tensor, view: Layout, offset: int) -> torch.Tensor:
 
 def _to_array(physical: torch.Tensor) -> jax.Array:
     target = backend()
+    if 1 in physical.shape:  # such a dimension may have any stride, and JAX would infer a layout
+        physical = physical.view(-1).view(physical.shape)
     if target.platform == "cpu" and physical.numel():
         if physical.data_ptr() % _XLA_ALIGNMENT:
             physical = physical.clone()
