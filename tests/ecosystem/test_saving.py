@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same, forget_everything, run_python
 
 
@@ -70,6 +71,13 @@ def test_every_kind_of_tensor_survives(mode, duplicate):
         return copies[:-1], copies[-1].detach(), type(copies[-1]), copies[-1].requires_grad
 
     assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("duplicate", [through_file, copy.deepcopy])
+def test_a_copy_is_held_in_its_own_dtype(compiled, duplicate):
+    twin = duplicate(torch.ones(2, 3).to("weft"))
+    torch_weft.sync()
+    assert "bitcast" not in torch_weft.pending_graph(twin + 1)
 
 
 def test_a_checkpoint_opens_without_this_package(tmp_path):

@@ -99,6 +99,25 @@ def _replace_contents(destination: torch.Tensor, source: torch.Tensor) -> bool:
         return True
 
 
+def adopt_bytes(tensor: torch.Tensor) -> None:
+    """Give a storage of raw bytes, as loading or `deepcopy` makes, the layout of its tensor.
+
+    Otherwise every read would be a bitcast, and a resumed run would compile other programs.
+    """
+    with engine.lock:
+        cell, layout = cell_of(tensor), layout_of(tensor)
+        is_whole = layout.is_dense and layout.numel and layout.nbytes == cell.layout.nbytes
+        if not is_whole or not (cell.layout.dtype == torch.uint8 != layout.dtype):
+            return
+        raw = cell.buffer
+        if cell.is_pending:
+            engine.tape.assign(cell, layout, engine.tape.read(cell, layout, 0))
+        elif cell.slot is None and raw and raw.array is None and raw.tensor is not None:
+            with plain_kernels():
+                typed = view_of(raw.tensor, layout, 0)
+            cell.layout, cell.buffer = layout, Buffer(layout, tensor=typed)
+
+
 def converting_kernel(convert_on_device: Callable[..., Any]) -> Callable[..., Any]:
     def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
         device = options.pop("device", None) or source.device
