@@ -2,7 +2,7 @@
 
 Prints the first error of each entry that fails, and the operators that fell back to the CPU.
 Results are kept in build/conformance.jsonl, where the newest for each suite and entry counts.
-Once every entry has one, a run without --only or --samples writes docs/operators.md and
+Once every entry has one, a run without --only writes docs/operators.md and
 fixed_part.txt. The exit status is 1 if a result departs from known_failures.toml.
 
     python -m tests.conformance --only '^(add|linalg.svd)$' --suite float32 gradients --trace
@@ -47,7 +47,7 @@ def parse_arguments():
     add("--suite", metavar="NAME", nargs="+", choices=SUITES, default=list(SUITES))
     add("--samples", metavar="N", type=int, help="the most per entry, in place of the suite's")
     add("--failed", action="store_true", help="only what failed or fell back when it last ran")
-    add("--resume", action="store_true", help="only what has no result yet (adds to --failed)")
+    add("--resume", action="store_true", help="only what has not yet run with as many samples")
     add("--trace", action="store_true", help="print the traceback of each failure")
     add("--jobs", metavar="N", type=int, default=1, help="processes")
     add("--results", metavar="FILE", type=Path, default=ROOT / "build" / "conformance.jsonl")
@@ -61,8 +61,9 @@ def load_results(path):
 
 
 def select_jobs(arguments, earlier):
-    def is_wanted(result):
-        if result is None or (arguments.resume and result.limit != arguments.samples):
+    def is_wanted(suite, entry):
+        result, limit = earlier.get((suite, entry)), arguments.samples or SUITES[suite].samples
+        if result is None or (arguments.resume and not result.covers(limit)):
             return arguments.resume or not arguments.failed
         if arguments.failed:
             return result.is_wrong or bool(result.fallbacks)
@@ -72,7 +73,7 @@ def select_jobs(arguments, earlier):
         (suite, entry, arguments.samples)
         for suite in arguments.suite
         for entry in entries(SUITES[suite].database)
-        if re.search(arguments.only, entry) and is_wanted(earlier.get((suite, entry)))
+        if re.search(arguments.only, entry) and is_wanted(suite, entry)
     ]
 
 
@@ -90,7 +91,7 @@ def show(result, with_trace):
 
 def publish(results):
     wanted = [(name, entry) for name, suite in SUITES.items() for entry in entries(suite.database)]
-    if all(key in results and results[key].limit is None for key in wanted):
+    if all(key in results for key in wanted):
         current = [results[key] for key in wanted]
         report.write(current)
         unreached = fixed_part.write(current)
@@ -114,7 +115,7 @@ def main():
         show(result, arguments.trace)
     for suite, count in counts.items():
         print(f"{suite}:", ", ".join(f"{n} {what}" for what, n in count.items() if what != "empty"))
-    if not (arguments.only or arguments.samples):
+    if not arguments.only:
         publish(results)
     return int(surprises > 0)
 

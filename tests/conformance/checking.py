@@ -32,7 +32,7 @@ class Result:
     trace: str = ""
     samples: int = 0
     available: int = 0  # samples, before the draw
-    limit: int | None = None  # on the samples, if it was not the suite's
+    limit: int | None = None  # on the samples
     fallbacks: list = dataclasses.field(default_factory=list)
     rules: list = dataclasses.field(default_factory=list)  # those that were reached
     seconds: float = 0.0
@@ -41,16 +41,21 @@ class Result:
     def is_wrong(self):
         return self.status in ("failed", "crashed")
 
+    def covers(self, limit):
+        """Whether a run with this limit would try no other sample. A larger draw extends a smaller."""
+        ran_all = self.limit is None or self.samples < self.limit or self.samples == self.available
+        return ran_all or (limit is not None and limit <= self.limit)
+
 
 def check_entry(suite_name, entry, samples=None):
     suite = SUITES[suite_name]
     info = entries(suite.database)[entry]
-    result, start = Result(suite_name, entry, limit=samples), time.process_time()
+    result, start = Result(suite_name, entry, limit=samples or suite.samples), time.process_time()
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
     with _set_up(suite, result):
         cases = suite.cases(info)
-        chosen, result.available = _choose(cases, samples or suite.samples), len(cases)
+        chosen, result.available = _choose(cases, result.limit), len(cases)
         result.samples, result.status = len(chosen), "passed" if chosen else "empty"
         if failure := _first_failure(info, chosen):
             index, case, error = failure

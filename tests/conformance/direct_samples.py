@@ -183,7 +183,9 @@ CALLS = {
     ],
     "glu_jvp": [
         lambda t: aten.glu_jvp(F.glu(x := t(3, 4)), x, t(3, 4), 1),
-        lambda t: aten.glu_backward_jvp(t(3, 4), t(3, 2), t(3, 4), t(3, 2), t(3, 4), 1),
+        lambda t: aten.glu_backward_jvp(
+            aten.glu_backward(g := t(3, 2), x := t(3, 4), 1), g, x, t(3, 2), t(3, 4), 1
+        ),
     ],
     "kaiser_window": [lambda t: torch.kaiser_window(7, True, 5.0, device=t.device)],
     "out_dtype": [

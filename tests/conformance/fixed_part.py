@@ -9,9 +9,9 @@ PATH = Path(__file__).with_name("fixed_part.txt")
 
 
 def read():
-    """(suite, entry) -> the rules that it is there to reach."""
+    """(suite, entry, samples) -> the rules that it is there to reach."""
     rows = [line.split() for line in PATH.read_text().splitlines() if not line.startswith("#")]
-    return {(suite, entry): set(rules) for suite, entry, *rules in rows}
+    return {(suite, entry, int(n)): set(rules) for suite, entry, n, *rules in rows}
 
 
 def write(results):
@@ -20,10 +20,12 @@ def write(results):
     for suite in SUITES:
         passed = [r for r in results if r.suite == suite and r.status == "passed"]
         # An entry that reaches few rules tests them more directly.
-        for result in sorted(passed, key=lambda r: (len(r.rules), r.entry)):
+        for result in sorted(passed, key=lambda r: (len(r.rules), r.samples, r.entry)):
             if reached := missing.intersection(result.rules):
                 missing -= reached
-                lines.append(" ".join((suite, result.entry, *sorted(reached))))
-    header = "# Written by `make conformance`: suite, entry, and the rules that it must reach."
+                lines.append(" ".join((suite, result.entry, str(result.samples), *sorted(reached))))
+    header = (
+        "# Written by `make conformance`: suite, entry, samples, and the rules that it must reach."
+    )
     PATH.write_text("\n".join((header, *sorted(lines), "")))
     return missing

@@ -56,7 +56,13 @@ def _summary_row(name, results):
 
     samples = f"{sum(r.samples for r in ran):,} of {sum(r.available for r in ran):,}"
     figures = share(right, suite.target), share(native, suite.target_without_fallback)
-    return _row(f"`{name}`", suite, len(ran), *figures, suite.samples or "all", samples)
+    return _row(f"`{name}`", suite, len(ran), *figures, _limits(ran), samples)
+
+
+def _limits(results):
+    """Results that are merged from several runs may have had several limits."""
+    limits = sorted({result.limit for result in results if not result.covers(None)})
+    return " to ".join(map(str, sorted({limits[0], limits[-1]}))) if limits else "all"
 
 
 def _difference_rows(results):

@@ -17,19 +17,19 @@ listed_release = pytest.mark.skipif(
 )
 
 
-def check(suite, entry):
+def check(suite, entry, samples=None):
     if entry not in entries(SUITES[suite].database):
         assert not known.IS_LISTED_RELEASE, f"the database has no entry {entry}"
         pytest.skip("this release of PyTorch has no such entry")
-    return check_entry(suite, entry)
+    return check_entry(suite, entry, samples)
 
 
-@pytest.mark.parametrize(("suite", "entry"), FIXED_PART)
-def test_entry_matches_the_cpu_and_reaches_its_rules(suite, entry):
-    result = check(suite, entry)
+@pytest.mark.parametrize(("suite", "entry", "samples"), FIXED_PART)
+def test_entry_matches_the_cpu_and_reaches_its_rules(suite, entry, samples):
+    result = check(suite, entry, samples)
     assert known.surprise(result) is None, result.trace
     if known.IS_LISTED_RELEASE:
-        assert FIXED_PART[suite, entry] <= set(result.rules)
+        assert FIXED_PART[suite, entry, samples] <= set(result.rules)
 
 
 @listed_release
@@ -55,4 +55,5 @@ def test_slice_of_suite(suite, index):
         if zlib.crc32(f"{entry} {suite}".encode()) % period == index
         and (suite, entry) not in known.FAILURES
     ]
-    assert not [text for entry in chosen if (text := known.surprise(check(suite, entry)))]
+    results = [check(suite, entry, 1 if period == 64 else None) for entry in chosen]
+    assert not list(filter(None, map(known.surprise, results)))
