@@ -42,7 +42,7 @@ class Result:
         return self.status in ("failed", "crashed")
 
     def covers(self, limit):
-        """Whether a run with this limit would try no other sample. A larger draw extends a smaller."""
+        """Whether a run with this limit would try no other sample: draws extend one another."""
         ran_all = self.limit is None or self.samples < self.limit or self.samples == self.available
         return ran_all or (limit is not None and limit <= self.limit)
 
