@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance fuzz test-models test-matrix
+.PHONY: demo test lint bench conformance fuzz soak test-models test-matrix test-install
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -35,3 +35,12 @@ test-models: $(VENV)/installed-models
 
 fuzz: $(VENV)/installed
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+soak: $(VENV)/installed
+	$(BIN)/python -m tests.soak $(ARGS)
+
+test-matrix:
+	.ci/matrix $(ARGS)
+
+test-install:
+	.ci/install $(ARGS)

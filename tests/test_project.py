@@ -77,3 +77,8 @@ def test_gpt_example_refuses_bad_text(content, message, tmp_path, monkeypatch, c
     with pytest.raises(SystemExit):
         run_example(monkeypatch, capsys, "--text", path)
     assert message in capsys.readouterr().err
+
+
+def test_import_names_what_a_version_lacks():
+    result = run_python("import torch; del torch._C._acc; import torch_weft", check=False)
+    assert re.search(r"ImportError: torch-weft cannot run on torch .*_acc", result.stderr)

@@ -149,7 +149,7 @@ class Engine:
                 outputs = launches.launch(
                     program, segment.inputs, segment.scalars, layouts, segment.sites
                 )
-            except jax.errors.JaxRuntimeError as error:
+            except Exception as error:
                 fault = faults.fault_from(error, "a compiled program")
                 if fault.kind is torch.OutOfMemoryError:
                     outputs = _salvage(segment, fault)

@@ -1,0 +1,1 @@
+"""Long runs, apart from `make test`: `python -m tests.soak`."""
