@@ -1,14 +1,17 @@
 """What the linear algebra rules share: parts of matrices, layouts, and reports of failure."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
 
-from torch_weft.lowerings.context import require
+from torch_weft.lowerings.context import require, target
 from torch_weft.lowerings.dtypes import Array
 
 # Why an operator failed, by a part of its name. LAPACK's `info` fills the braces.
@@ -24,6 +27,39 @@ _FAILURES = {
     "linalg.lu and linalg.lu_factor_ex factor such a matrix without an error.",
     "ldl_factor": "D[{0},{0}] is zero, so the input matrix is singular.",
 }
+# jaxlib hands a batch of 200,000 operations or more to XLA's threads and blocks one of them to
+# wait for it, so as many such calls at once as there are threads never finish. This stays below.
+_MAX_LAPACK_BATCH_WORK = 200_000 // 64
+
+
+def per_matrix(function: Callable[..., Any], *arrays: Array, ranks: Sequence[int] = ()) -> Any:
+    """Map `function` over the broadcast batch. Every call to LAPACK must go through this.
+
+    `function` takes arrays of `ranks` dimensions, by default matrices, and factors or solves with
+    the first. An array with no batch of its own is not copied.
+    """
+    splits = [x.ndim - rank for x, rank in zip(arrays, ranks or [2] * len(arrays), strict=True)]
+    batches = [x.shape[:split] for x, split in zip(arrays, splits, strict=True)]
+    shapes = [x.shape[split:] for x, split in zip(arrays, splits, strict=True)]
+    batch = np.broadcast_shapes(*batches)
+    shared, mapped = {}, {}
+    for i, (x, shape) in enumerate(zip(arrays, shapes, strict=True)):
+        if math.prod(batches[i]) == 1:
+            shared[i] = x.reshape(shape)
+        else:
+            mapped[i] = jnp.broadcast_to(x, batch + shape).reshape(math.prod(batch), *shape)
+
+    def call(own: dict[int, Array]) -> Any:
+        return function(*((shared | own)[i] for i in range(len(arrays))))
+
+    if not mapped:
+        return jax.tree.map(lambda y: y.reshape(batch + y.shape), call({}))
+    chunk = max(1, _MAX_LAPACK_BATCH_WORK // max(1, *itertools.chain(*shapes)) ** 3)
+    if target().platform == "cpu" and 0 in mapped and chunk < math.prod(batch):
+        results = lax.map(call, mapped, batch_size=chunk)
+    else:
+        results = jax.vmap(call)(mapped)
+    return jax.tree.map(lambda y: y.reshape(batch + y.shape[1:]), results)
 
 
 def adjoint(a: Array) -> Array:
@@ -53,7 +89,6 @@ def solve_triangular(
     conjugate_transpose: bool = False,
     unit: bool = False,
 ) -> Array:
-    """Batches broadcast, and one `a` for many `b` is not copied."""
     if not (a.size and b.size):
         return jnp.zeros(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:], b.dtype)
 
@@ -68,7 +103,7 @@ def solve_triangular(
             unit_diagonal=unit,
         )
 
-    return jnp.vectorize(solve, signature="(k,k),(m,n)->(m,n)")(a, b)
+    return per_matrix(solve, a, b)
 
 
 def first_zero_on_diagonal(a: Array) -> Array:

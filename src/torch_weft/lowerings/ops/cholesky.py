@@ -12,13 +12,14 @@ from torch_weft.lowerings.matrices import (
     first_zero_on_diagonal,
     hermitian_from,
     identity,
+    per_matrix,
     solve_triangular,
 )
 from torch_weft.lowerings.table import aten, rule
 
 
 def _try_factor(a: Array) -> tuple[Array, Array]:
-    lower = lax.linalg.cholesky(a, symmetrize_input=False)
+    lower = per_matrix(lambda one: lax.linalg.cholesky(one, symmetrize_input=False), a)
     return lower, (diagonal(lower).real > 0).all(-1)
 
 

@@ -15,7 +15,7 @@ from jax import lax
 
 from torch_weft.lowerings.context import require
 from torch_weft.lowerings.dtypes import Array
-from torch_weft.lowerings.matrices import hermitian_from, solve_triangular
+from torch_weft.lowerings.matrices import hermitian_from, per_matrix, solve_triangular
 from torch_weft.lowerings.ops.linalg_errors import check_factorization
 from torch_weft.lowerings.ops.lu import factor, solve_factored
 from torch_weft.lowerings.table import aten, composite, rule
@@ -113,9 +113,7 @@ def check_afterwards(a: torch.Tensor, hermitian: bool, check_errors: bool) -> An
 def ldl_factor(a: Array, hermitian: bool, check_errors: bool) -> Any:
     if not a.size:
         return None, None, jnp.zeros(a.shape[:-2], np.int32)
-    return jnp.vectorize(
-        functools.partial(_factor_one, hermitian), signature="(n,n)->(n,n),(n),()"
-    )(a)
+    return per_matrix(functools.partial(_factor_one, hermitian), a)
 
 
 def _solve_one(hermitian: bool, packed: Array, pivots: Array, b: Array) -> Array:
@@ -145,5 +143,4 @@ def ldl_solve(packed: Array, pivots: Array, b: Array, hermitian: bool) -> Array:
     size = packed.shape[-1]
     message = f"|pivots| must be between 1 and {size}, as ldl_factor returns them, but one is {{}}"
     require((pivots != 0) & (jnp.abs(pivots) <= size), RuntimeError, message, pivots)
-    solve = functools.partial(_solve_one, hermitian)
-    return jnp.vectorize(solve, signature="(n,n),(n),(n,k)->(n,k)")(packed, pivots, b)
+    return per_matrix(functools.partial(_solve_one, hermitian), packed, pivots, b, ranks=(2, 1, 2))

@@ -19,6 +19,7 @@ from torch_weft.lowerings.matrices import (
     diagonal,
     first_zero_on_diagonal,
     identity,
+    per_matrix,
     solve_triangular,
 )
 from torch_weft.lowerings.ops.linalg_errors import check_factorization
@@ -35,7 +36,7 @@ def _no_swaps(a: Array) -> Array:
 def factor(a: Array) -> tuple[Array, Array]:
     if not a.size:
         return a, _no_swaps(a)
-    lu, pivots, _ = lax.linalg.lu(a)
+    lu, pivots = per_matrix(lambda one: lax.linalg.lu(one)[:2], a)
     return lu, pivots + 1
 
 
@@ -80,7 +81,7 @@ _lu_without_pivoting = torch.ops.weft.lu_without_pivoting.default
 
 @rule(_lu_without_pivoting, infer=_infer_factors, probe=False)
 def lu_without_pivoting(a: Array) -> tuple[Array, Array, Array]:
-    lu = jnp.vectorize(_eliminate, signature="(m,n)->(m,n)")(a) if a.size else a
+    lu = per_matrix(_eliminate, a) if a.size else a
     return lu, _no_swaps(a), first_zero_on_diagonal(lu)
 
 
@@ -149,7 +150,7 @@ def solve_factored(
         return step(step(b[order], upper=False, unit=True), upper=True)
 
     order = _row_order(pivots, lu.shape[-2])
-    return jnp.vectorize(solve, signature="(n,n),(n),(n,k)->(n,k)")(lu, order, b)
+    return per_matrix(solve, lu, order, b, ranks=(2, 1, 2))
 
 
 @rule(aten.linalg_lu_solve, can_fail=True)
@@ -210,4 +211,5 @@ def slogdet(a: Array) -> tuple[Array, ...]:
     signs = jnp.sign(entries)
     if not is_complex(a.dtype):
         signs = jnp.nan_to_num(signs)  # PyTorch's sign of NaN is 0
-    return _parity(lu, pivots) * signs.prod(-1), jnp.log(jnp.abs(entries)).sum(-1), lu, pivots
+    sign = jnp.where((entries == 0).any(-1), 0, _parity(lu, pivots) * signs.prod(-1))  # not -0
+    return sign, jnp.log(jnp.abs(entries)).sum(-1), lu, pivots

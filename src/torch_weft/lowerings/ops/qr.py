@@ -1,5 +1,6 @@
 """QR factorization and Householder reflectors."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import torch
 from jax import lax
 
 from torch_weft.lowerings.dtypes import Array
-from torch_weft.lowerings.matrices import column_major, identity
+from torch_weft.lowerings.matrices import column_major, identity, per_matrix
 from torch_weft.lowerings.table import aten, rule
 
 
@@ -17,7 +18,7 @@ def qr(a: Array, mode: str, *, out: Any) -> tuple[Array | None, Array]:
         return None, jnp.triu(geqrf(a)[0][..., : min(a.shape[-2:]), :])
     if not a.size:
         return identity(out[0].shape, a.dtype), a
-    return lax.linalg.qr(a, full_matrices=mode == "complete")
+    return per_matrix(functools.partial(lax.linalg.qr, full_matrices=mode == "complete"), a)
 
 
 def _infer_geqrf(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,7 +31,7 @@ def _infer_geqrf(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def geqrf(a: Array) -> tuple[Array, Array]:
     if not a.size:
         return a, a
-    transposed, scales = jnp.linalg.qr(a, mode="raw")
+    transposed, scales = per_matrix(functools.partial(jnp.linalg.qr, mode="raw"), a)
     return transposed.mT, scales
 
 
@@ -38,12 +39,12 @@ def geqrf(a: Array) -> tuple[Array, Array]:
 def householder_product(reflectors: Array, scales: Array) -> Array:
     if not scales.size:
         return identity(reflectors.shape, reflectors.dtype)
-    return lax.linalg.householder_product(reflectors, scales)
+    return per_matrix(lax.linalg.householder_product, reflectors, scales, ranks=(2, 1))
 
 
 @rule(aten.ormqr)
 def ormqr(reflectors: Array, scales: Array, other: Array, left: bool, transpose: bool) -> Array:
     if not (scales.size and other.size):
         return other
-    used = reflectors[..., : scales.shape[-1]]
-    return lax.linalg.ormqr(used, scales, other, left=left, transpose=transpose)
+    reflect = functools.partial(lax.linalg.ormqr, left=left, transpose=transpose)
+    return per_matrix(reflect, reflectors[..., : scales.shape[-1]], scales, other, ranks=(2, 1, 2))

@@ -11,6 +11,7 @@ from torch_weft.lowerings.dtypes import Array
 from torch_weft.lowerings.matrices import (
     hermitian_from,
     identity,
+    per_matrix,
     require_of_each,
     with_column_major_results,
 )
@@ -32,7 +33,7 @@ def _iterate(decompose: Any, a: Array, name: str, values_name: str) -> list[Arra
     def spread(result: Array) -> Array:
         return jnp.expand_dims(is_finite, range(is_finite.ndim, result.ndim))
 
-    results = decompose(jnp.where(spread(a), a, 0))
+    results = per_matrix(decompose, jnp.where(spread(a), a, 0))
     # JAX reports that an iteration did not converge by filling its results with NaN.
     converged = ~jnp.isnan(results[0]).any(range(is_finite.ndim, results[0].ndim))
     require_of_each(converged, name, f"{_ILL_CONDITIONED}{values_name}.")
