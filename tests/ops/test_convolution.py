@@ -39,6 +39,7 @@ def test_large_calls_keep_channels_last_as_the_cpu_does(monkeypatch):
     x, weight, vector = (torch.randn(s) for s in ((2, 4, 5, 6), (4, 4, 1, 1), (4,)))
     last = x.to(memory_format=torch.channels_last)
     volume = torch.randn(2, 4, 3, 3, 3).to(memory_format=torch.channels_last_3d)
+    cube = torch.randn(4, 4, 2, 2, 2)
     layers = [
         lambda x: F.batch_norm(x, None, None, training=True),
         partial(F.group_norm, num_groups=2),
@@ -52,7 +53,7 @@ def test_large_calls_keep_channels_last_as_the_cpu_does(monkeypatch):
         (F.conv2d, last, weight, vector),
         (F.conv2d, x, weight.to(memory_format=torch.channels_last)),
         (F.conv_transpose2d, last, weight),
-        (F.conv3d, volume, weight[..., None]),
-        (F.conv3d, volume.double(), weight[..., None].double()),
+        (F.conv3d, volume, cube),
+        (F.conv3d, volume.double(), cube.double()),
     ]
     assert_cases_match_cpu(cases + [(layer, last) for layer in layers], strides=True)
