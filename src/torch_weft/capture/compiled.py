@@ -123,8 +123,9 @@ class CompiledFunction:
             reason = str(lesson)
         except Unreplayable as obstacle:
             reason = str(obstacle)
-            # Where a replay exists, this may be a one-off, such as a switch back to train().
-            if signature not in self._replays:
+            # It may be a one-off: DDP reads the host in its second step only, and where a replay
+            # exists, the step may just have switched a module back to train().
+            if signature not in self._replays and (self._fruitless > 1 or self._pauses):
                 self._pause(signature, reason)
         if self._fruitless >= _RECORDINGS_BEFORE_PAUSE:
             self._pause(_EVERY_SIGNATURE, reason)

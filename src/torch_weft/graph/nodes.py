@@ -93,6 +93,10 @@ class Graph(NamedTuple):
     outputs: tuple[int, ...]
     donated: tuple[int, ...] = ()  # input slots, whose memory the first outputs take over
 
+    def __hash__(self) -> int:
+        # Of a sample: finding last step's graph again then costs one comparison and little else.
+        return hash((len(self.calls), self.calls[:: 1 + len(self.calls) // 16]))
+
     def input_slots(self) -> list[int]:
         return [slot for slot, call in enumerate(self.calls) if call.op is Builtin.INPUT]
 
