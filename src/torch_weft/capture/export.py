@@ -120,7 +120,7 @@ class _Exporter:
         return self._program(body, names, [_type_of(example, batch) for example in examples])
 
     def _program(self, body: Body, names: list[str], input_types: list[Any]) -> Program:
-        descriptions = []
+        descriptions: list[tuple[str, str]] = []
 
         def exported_model(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             outputs, checks = body(*arrays)

@@ -138,7 +138,7 @@ def _raise_failed_check(program: Program, status: jax.Array) -> None:
     rows = np.asarray(status).tolist() if program.checks else []
     for (kind, message), (failed, *details) in zip(program.checks, rows, strict=True):
         if failed:
-            known = getattr(builtins, kind, None)
+            known: Any = getattr(builtins, kind, None)
             is_exception = isinstance(known, type) and issubclass(known, Exception)
             raise (known if is_exception else RuntimeError)(message.format(*details))
 

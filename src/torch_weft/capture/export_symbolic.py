@@ -108,7 +108,7 @@ def trace_any_batch(
                         raise
                     except Exception as error:
                         _refuse(f"{node.target} needs a fixed size ({error})")
-        return [values[node] for node in graph.output_node().args[0]], checks
+        return [values[node] for node in pytree.tree_leaves(graph.output_node().args)], checks
 
     return list(weights.values()), body
 
@@ -137,7 +137,7 @@ def _lower(node: torch.fx.Node, values: dict[Any, Any], batch: Any) -> Any:
     if op is aten._assert_tensor_metadata.default:
         return None
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    if op is operator.getitem:
+    if node.target is operator.getitem:
         return op(*args)
     if isinstance(example, torch.SymFloat):
         return _ON_NUMBERS.get(op, op)(*map(_as_number, args))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -61,11 +62,10 @@ def _traced(
 
     # 1, 1.0 and True are equal, as are 0.0 and -0.0, but they make different programs.
     exact = [
-        (i, repr(c) if isinstance(c, int | float | complex) else c, type(c))
-        for i, c in constants.items()
+        (i, repr(c) if isinstance(c, numbers.Number) else c, type(c)) for i, c in constants.items()
     ]
     settings = (jax.enable_x64.value, jax.default_matmul_precision.value)
-    key = (structure, tuple(exact), types, settings)
+    key: Any = (structure, tuple(exact), types, settings)
     known: _Traces | None = None
     with contextlib.suppress(TypeError):  # what cannot be hashed is traced on every call
         hash(key)
