@@ -1,7 +1,6 @@
 """Every mode of `interpolate`. The taps are worked out while tracing, in the CPU's precision."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from torch_weft.lowerings.windows import OUTSIDE, Taps, apply_taps, pull_back_ta
 
 class Axis(NamedTuple):
     size: int
-    count: int  # of outputs
+    new_size: int
     factor: float | None  # the user's `scale_factor`
     align_corners: bool
     real: Any  # the NumPy type to compute in
@@ -24,12 +23,16 @@ class Axis(NamedTuple):
     def step(self) -> Any:
         """The distance between two outputs, in inputs."""
         if self.align_corners:
-            return self.real(self.size - 1) / (self.count - 1) if self.count > 1 else self.real(0)
-        return self.real(1 / self.factor) if self.factor else self.real(self.size) / self.count
+            return (
+                self.real(self.size - 1) / (self.new_size - 1)
+                if self.new_size > 1
+                else self.real(0)
+            )
+        return self.real(1 / self.factor) if self.factor else self.real(self.size) / self.new_size
 
     @property
     def outputs(self) -> np.ndarray:
-        return np.arange(self.count, dtype=self.real)[:, None]
+        return np.arange(self.new_size, dtype=self.real)[:, None]
 
     @property
     def sources(self) -> np.ndarray:
@@ -56,7 +59,7 @@ def _identity(axis: Axis) -> Taps:
 
 def _nearest(axis: Axis) -> Taps:
     axis = axis._replace(real=np.float32)
-    if axis.count in (axis.size, 2 * axis.size):
+    if axis.new_size in (axis.size, 2 * axis.size):
         axis = axis._replace(factor=None)
     return Taps(axis.clamped(axis.outputs * axis.step))
 
@@ -67,7 +70,7 @@ def _nearest_exact(axis: Axis) -> Taps:
 
 
 def _linear(axis: Axis) -> Taps:
-    if axis.size == axis.count:
+    if axis.size == axis.new_size:
         return _identity(axis)
     before, way = axis.split(np.maximum(axis.sources, 0))
     return Taps(axis.clamped(before + np.arange(2)), np.hstack([1 - way, way]))
@@ -95,7 +98,7 @@ def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray]) -> Mod
     """Stretch `kernel` over all the inputs that an output stands for."""
 
     def taps(axis: Axis) -> Taps:
-        if axis.size == axis.count:
+        if axis.size == axis.new_size:
             return _identity(axis)
         stretch = max(axis.step, axis.real(1))
         centres, reach = axis.step * (axis.outputs + 0.5), radius * stretch
@@ -140,7 +143,7 @@ def _in_fixed_point(taps: Taps, x: Array, axis: int) -> Array:
     bits = next((b for b in range(22) if weights.max() * 2 ** (b + 1) + 0.5 >= 1 << 15), 22)
     weights = np.trunc(weights * 2**bits + np.copysign(0.5, weights))
     total = Taps(taps.positions, weights).apply(cast(x, np.int32), axis)
-    return cast(jnp.clip((total + math.ceil(2 ** (bits - 1))) >> bits, 0, 255), np.uint8)
+    return cast(jnp.clip((total + (1 << bits) // 2) >> bits, 0, 255), np.uint8)
 
 
 def _resize_backward(

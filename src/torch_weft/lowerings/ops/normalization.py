@@ -197,7 +197,8 @@ def batch_norm(
     infer=lambda *args: _infer_batch_norm(*args[:5], False, *args[5:]),
 )
 def batch_norm_in_evaluation(*args: Any) -> list[Array]:
-    return batch_norm(*args[:5], False, *args[5:])[:3]
+    x, weight, bias, mean, variance, momentum, eps = args
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)[:3]
 
 
 @composite(aten.native_batch_norm.default)
