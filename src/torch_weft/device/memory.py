@@ -13,7 +13,7 @@ from torch_weft.device.tensors import (
     cell_of_storage,
     is_weft,
 )
-from torch_weft.device.transfers import check_device
+from torch_weft.device.transfers import adopt_bytes, check_device
 from torch_weft.graph.layout import Layout, layout_for, layout_of, row_major, row_major_strides
 from torch_weft.internals.torch_names import (
     CPU_KEYS,
@@ -100,6 +100,7 @@ def set_storage(
         if layout.numel and needed > storage.nbytes():
             resize_storage(storage, needed)
     _set_storage(tensor, storage, offset, size, stride)
+    adopt_bytes(tensor)
     return tensor
 
 
