@@ -19,7 +19,7 @@ _INVERSE_NORMS = ("forward", "ortho", "backward")
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=lambda d: (-tensor.stride(d), -tensor.shape[d]))
+    return sorted(range(tensor.ndim), key=lambda d: (-tensor.stride()[d], -tensor.shape[d]))
 
 
 def _in_cpu_order(op: Any) -> Callable[..., torch.Tensor]:
