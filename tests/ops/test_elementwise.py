@@ -109,6 +109,7 @@ def test_division_and_logarithms_are_exact_where_they_can_be(compiled):
         "by a number": (lambda x: x / 41, multiples),
         "by one element": (lambda x: x / x[0], multiples),
         "truncated": (lambda x: x.div(41, rounding_mode="trunc"), multiples),
+        "narrow": (lambda x: x[:, None].div(x[:9], rounding_mode="trunc"), multiples.bfloat16()),
         "mean": (torch.mean, torch.ones(41)),
         "decimals": (lambda x: x.round(decimals=1), multiples / 1000),
         "exp2": (torch.exp2, exponents),
@@ -180,3 +181,27 @@ def test_a_moving_arange_does_not_recompile(compiled):
     for start in range(5, 15):
         assert torch.arange(start, start + 3, device="weft").tolist() == [*range(start, start + 3)]
     assert torch_weft.metrics().compiles <= 2
+
+
+def test_complex_functions_on_their_branch_cuts(compiled):
+    parts = torch.tensor([-2.5, -1, -0.5, -0.0, 0.0, 0.5, 1, 2.5])
+    z = torch.complex(parts[:, None], parts[None])
+    z = z[z.abs() % 1 != 0]  # no poles
+    names = "acos acosh angle asin asinh atan atanh log log10 log1p log2 rsqrt sgn sigmoid sqrt tan"
+    assert_all_match_cpu(named(torch, names, z) | {"pow": (lambda z: z ** z.flip(0), z)})
+
+
+def test_scalars_that_became_inputs():
+    x = torch.linspace(-3, 3, 13)
+    cases = {
+        "dropout": (lambda x: torch.native_dropout(x, 1.0, True), x),
+        "elu": (lambda x: F.elu(x, 0.5), x),
+        "logit": (lambda x: x.logit(0.2), x),
+        "nan_to_num": (lambda x: x.log().nan_to_num(1, 2, 3), x),
+        "powers": (lambda x: (x**2, x.long() ** 3, 2 ** x.long(), x.abs() ** 0.5), x),
+        "searching": (lambda x: (torch.searchsorted(x, 0.7), torch.isin(x, 2)), x),
+        "linspace": (lambda x: torch.linspace(1, 9.5, 4, device=x.device), x),
+        "rsub": (lambda x: torch.rsub(x, 2, alpha=3), x),
+    }
+    with torch_weft.configure(mode="auto", interpreter="xla", strict=True):
+        assert_all_match_cpu(cases)

@@ -76,6 +76,7 @@ def test_searching(compiled):
         "isin": (torch.isin, ROWS, ROWS[1]),
         "isin of many": (lambda x: torch.isin(x[0], x[1], invert=True), many),
         "histc": (lambda x: (x.histc(4, 0, 1), x.histc(3), x[:1].histc(3)), points),
+        "narrow histc": (torch.histc, torch.randn(300).bfloat16()),
         "histogram": (lambda x: torch.histogram(x, 4, range=(0, 1), density=True), points),
     }
     assert_all_match_cpu(cases)

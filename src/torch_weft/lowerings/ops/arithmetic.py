@@ -186,12 +186,16 @@ def floor_divide(x: Array, y: Array) -> Array:
     return jnp.where(y == 0, x / y, jnp.where(quotient == 0, jnp.copysign(0, x / y), quotient))
 
 
-@elementwise(aten.div.Tensor_mode, aten.div.Scalar_mode, can_fail=True)
-def rounded_div(x: Array, y: Array, rounding_mode: str | None) -> Array:
+@rule(aten.div.Tensor_mode, aten.div.Scalar_mode, varying=(ALL,), can_fail=True)
+def rounded_div(x: Any, y: Any, rounding_mode: str | None, *, out: Any) -> Array:
+    dtype = computation_dtype(out, x, y)
+    x, y = cast(x, dtype), cast(y, dtype)
     if rounding_mode == "floor":
         return floor_divide(x, y)
-    if is_inexact(x.dtype):
-        return jnp.trunc(divide(x, y)) if rounding_mode else divide(x, y)
+    if is_inexact(dtype):
+        # Unless the divisor is one number, the CPU rounds a narrow quotient before truncating it.
+        quotient = cast(divide(x, y), dtype if y.size == 1 else out.dtype)
+        return jnp.trunc(quotient) if rounding_mode else quotient
     _require_divisor(y)
     return lax.div(*jnp.broadcast_arrays(x, y))
 

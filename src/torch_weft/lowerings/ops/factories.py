@@ -145,7 +145,7 @@ def logspace(start: Number, end: Number, steps: int, base: Number, *, out: Any) 
 
 @rule(aten.eye.default, aten.eye.m)
 def eye(*size: int, out: Any) -> Array:
-    return jnp.eye(*out.shape, dtype=bool)
+    return jnp.eye(out.shape[0], out.shape[1], dtype=bool)
 
 
 def _triangle_indices(firsts: Array, lengths: Array, count: int) -> Array:

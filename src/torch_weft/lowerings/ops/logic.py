@@ -66,6 +66,14 @@ def check_masked_fill(x: torch.Tensor, mask: torch.Tensor, value: Number) -> Any
     return NotImplemented
 
 
+@composite(aten.masked_fill.Tensor)
+def check_masked_fill_by_tensor(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> Any:
+    if value.is_complex() and not x.is_complex() and not value.ndim:
+        message = f"value cannot be converted to type {x.dtype} without overflow"
+        aten._assert_async.msg(value.imag == 0, message)
+    return NotImplemented
+
+
 @composite(aten.equal)
 def equal(x: torch.Tensor, y: torch.Tensor) -> bool:
     return x.shape == y.shape and bool((x == y).all())

@@ -43,12 +43,13 @@ def _finite(degree: Array) -> Array:
 def _chebyshev(kind: str, is_shifted: bool, x: Array, degree: Array) -> Array:
     x, n = 2 * x - 1 if is_shifted else x, _finite(degree)
     angle = lax.acos(x)
-    linear, inside, at_one, at_minus_one = {
+    forms: dict[str, tuple[Any, ...]] = {
         "t": (x, lax.cos(n * angle), 1, 1),
         "u": (2 * x, lax.sin((n + 1) * angle) / lax.sin(angle), n + 1, n + 1),
         "v": (2 * x - 1, lax.cos((n + 0.5) * angle) / lax.cos(angle / 2), 1, 2 * n + 1),
         "w": (2 * x + 1, lax.sin((n + 0.5) * angle) / lax.sin(angle / 2), 2 * n + 1, 1),
-    }[kind]
+    }
+    linear, inside, at_one, at_minus_one = forms[kind]
     at_ends = jnp.where(x > 0, at_one, (1 - 2 * (n % 2)) * at_minus_one)
     is_closed = (jnp.abs(x) <= 1) & (n > _MAX_CHEBYSHEV_STEPS)
     stepped = _recur(jnp.where(is_closed, 0, n), linear, lambda k, p, q: 2 * x * p - q)

@@ -12,6 +12,7 @@ from jax import lax
 from torch_weft.lowerings.context import require
 from torch_weft.lowerings.dtypes import Array, Number, cast, result_type, widen
 from torch_weft.lowerings.elementwise import divide
+from torch_weft.lowerings.ops.reductions import aminmax
 from torch_weft.lowerings.table import aten, composite, rule
 
 _MAX_PAIRWISE = 64  # with no more candidates than this, comparing all pairs beats sorting
@@ -81,9 +82,9 @@ def _tally(bins: Array, is_counted: Array, size: int, weights: Array | None = No
 
 @rule(aten.histc, can_fail=True)
 def histc(x: Array, bins: int, low: Number, high: Number) -> Array:
-    x = widen(x).ravel()
+    x = x.ravel()  # not widened: the CPU finds the bin in the dtype of `x`
     if low == high and x.size:
-        low, high = x.min(), x.max()
+        low, high = aminmax(x)
     low, high = cast(low, x.dtype), cast(high, x.dtype)
     require(
         jnp.isfinite(low) & jnp.isfinite(high), RuntimeError, "torch.histc: range is not finite"

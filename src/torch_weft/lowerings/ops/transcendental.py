@@ -1,6 +1,7 @@
 """Roots, exponentials, logarithms and trigonometry."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,7 +10,20 @@ from torch_weft.lowerings.dtypes import Array, is_complex
 from torch_weft.lowerings.elementwise import divide, elementwise
 from torch_weft.lowerings.table import aten
 
-elementwise(aten.sqrt)(lax.sqrt)
+
+def _with_signed_cut(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """On a branch cut along the real axis, an imaginary part of -0 means its lower side."""
+
+    def mirrored(x: Array) -> Array:
+        if not is_complex(x.dtype):
+            return function(x)
+        above = function(lax.complex(x.real, jnp.abs(x.imag)))
+        return jnp.where(jnp.signbit(x.imag), jnp.conj(above), above)
+
+    return mirrored
+
+
+elementwise(aten.sqrt)(_with_signed_cut(lax.sqrt))
 elementwise(aten.rsqrt)(lax.rsqrt)
 elementwise(aten.exp)(lax.exp)
 elementwise(aten.expm1)(lax.expm1)
@@ -19,14 +33,22 @@ elementwise(aten.sin)(lax.sin)
 elementwise(aten.cos)(lax.cos)
 elementwise(aten.tan)(lax.tan)
 elementwise(aten.tanh)(lax.tanh)
-elementwise(aten.asin)(lax.asin)
-elementwise(aten.acos)(lax.acos)
+elementwise(aten.asin)(_with_signed_cut(lax.asin))
+elementwise(aten.acos)(_with_signed_cut(lax.acos))
 elementwise(aten.atan)(lax.atan)
-elementwise(aten.asinh)(lax.asinh)
-elementwise(aten.acosh)(lax.acosh)
+elementwise(aten.acosh)(_with_signed_cut(lax.acosh))
 elementwise(aten.atanh)(lax.atanh)
 elementwise(aten.hypot)(jnp.hypot)
 elementwise(aten.atan2)(jnp.arctan2)
+
+
+@elementwise(aten.asinh)
+def asinh(x: Array) -> Array:
+    if not is_complex(x.dtype):
+        return lax.asinh(x)
+    is_left = jnp.signbit(x.real)  # of its cut along the imaginary axis
+    right = lax.asinh(jnp.where(is_left, -x, x))
+    return jnp.where(is_left, -right, right)
 
 
 def _hyperbolic(x: Array, near_zero: Array, sign: Array | int) -> Array:
