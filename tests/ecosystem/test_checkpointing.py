@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same
 from torch_weft.runtime import launches
 
@@ -34,6 +35,7 @@ def test_checkpointing_saves_memory(compiled):
 
 
 @variants
+@pytest.mark.filterwarnings("ignore:None of the inputs")  # the nested forward pass
 def test_gradients_match_the_cpu(mode, reentrant):
     def program(device):
         torch.manual_seed(0)
@@ -60,6 +62,20 @@ def test_the_recomputation_drops_the_same_elements(mode, reentrant):
     y.sum().backward()
     assert_same(x.grad, 2 * y.detach().cpu())
     assert 0 < x.grad.tolist().count(0) < 64
+
+
+@variants
+def test_a_replay_drops_the_same_elements_twice(reentrant):
+    @torch_weft.compile
+    def step(ones):
+        x = (ones * 1).requires_grad_()
+        y = checkpoint(lambda t: F.dropout(t) * t, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return x.grad, 2 * y.detach()
+
+    runs = [[t.tolist() for t in step(torch.ones(64).to("weft"))] for _ in range(5)]
+    assert all(gradient == expected for gradient, expected in runs) and runs[-1] != runs[-2]
+    assert torch_weft.metrics().replays, torch_weft.explain()
 
 
 def test_a_gradient_that_is_not_finite_does_not_spoil_the_recomputation(compiled):

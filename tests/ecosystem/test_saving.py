@@ -211,3 +211,14 @@ def test_what_a_storage_cannot_do_is_said():
 def test_lazy_clone_is_independent():
     tensor = torch.ones(2, device="weft")
     assert torch._lazy_clone(tensor).add_(1).tolist() == [2, 2] and tensor.tolist() == [1, 1]
+
+
+def test_operators_that_read_raw_memory_do_not_crash():
+    tensor = torch.ones(6, device="weft")
+    assert torch._reshape_from_tensor(tensor, torch.tensor([2, 3], device="weft")).shape == (2, 3)
+    with pytest.raises(NotImplementedError, match="CPU tensors only"):
+        torch.choose_qparams_optimized(tensor, 6, 2, 0.5, 4)
+    quasi_random = torch.quasirandom.SobolEngine(2)
+    quasi_random.quasi = quasi_random.quasi.to("weft")
+    with pytest.raises(NotImplementedError, match="CPU tensors only"):
+        quasi_random.draw(4)

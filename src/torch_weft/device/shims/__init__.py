@@ -12,6 +12,7 @@ from torch_weft.device.shims import (
     libraries,
     modules,
     pinning,
+    raw_pointers,
     storage,
 )
 
@@ -26,4 +27,5 @@ def install(aten: torch.library.Library) -> None:
     libraries.install()
     modules.install(aten)
     pinning.install(aten)
+    raw_pointers.install(aten)
     storage.install(aten)

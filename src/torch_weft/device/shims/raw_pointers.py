@@ -1,0 +1,35 @@
+"""Guards the operators whose generic kernel reads a tensor's memory without checking its device.
+
+On a fake address they would segfault.
+"""
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+
+from torch_weft.internals.torch_names import overloads
+
+_CPU_ONLY = """
+    _saturate_weight_to_fp16 _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_
+    _sobol_engine_scramble_ choose_qparams_optimized fbgemm_linear_fp16_weight
+    fbgemm_linear_fp16_weight_fp32_activation fbgemm_linear_int8_weight
+    fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_quantize_weight
+    fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix
+"""
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{name} works on CPU tensors only, and got one on weft")
+
+
+def _reshape_from_tensor(tensor: torch.Tensor, shape: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(shape.tolist())
+
+
+def install(aten: torch.library.Library) -> None:
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):
+        aten.impl("_reshape_from_tensor", _reshape_from_tensor, key)
+        for name in _CPU_ONLY.split():
+            for op in overloads(getattr(torch.ops.aten, name)):
+                aten.impl(op, functools.partial(_refuse, name), key)
