@@ -144,7 +144,7 @@ def test_the_scaler_reads_nothing_and_cuts_once(compiled, name):
 @pytest.mark.parametrize("name", ["momentum", "adamw"])
 def test_a_compiled_step_replays_with_overflows(name):
     assert_same(run_scaled("weft", name, torch_weft.compile), run_scaled("cpu", name))
-    assert torch_weft.metrics().replays >= 2, torch_weft.explain()
+    assert torch_weft.metrics().replays >= 2, dict(torch_weft.metrics().uncaptured)
 
 
 def test_a_hook_does_not_see_a_skipped_step():

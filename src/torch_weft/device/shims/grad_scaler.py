@@ -63,7 +63,7 @@ def _step_unless(overflowed: torch.Tensor, optimizer: Any, *args: Any, **kwargs:
 
 def install() -> None:
     scaler: Any = torch.amp.GradScaler
-    original = scaler._maybe_opt_step
+    original, original_update = scaler._maybe_opt_step, scaler.update
 
     @functools.wraps(original)
     def maybe_step(self: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,4 +72,13 @@ def install() -> None:
             return _step_unless(flags[DEVICE] != 0, optimizer, *args, **kwargs)
         return original(self, optimizer, state, *args, **kwargs)
 
-    scaler._maybe_opt_step = maybe_step
+    @functools.wraps(original_update)
+    def update(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Empties its table instead of replacing it: `compile` then sees no state change."""
+        states = getattr(self, "_per_optimizer_states", None)
+        original_update(self, *args, **kwargs)
+        if states is not None and is_weft(self._scale):
+            states.clear()
+            self._per_optimizer_states = states
+
+    scaler._maybe_opt_step, scaler.update = maybe_step, update
