@@ -152,7 +152,7 @@ def _own_kernels() -> dict[OpOverload, Kernel]:
     functional: dict[OpOverload, Kernel] = {
         aten._coalesce.default: coalesce,
         aten.add.Tensor: add,
-        aten.sub.Tensor: lambda x, y, alpha=1: add(x, y, alpha=-alpha),
+        aten.sub.Tensor: _subtracting(add),
         aten.mul.Tensor: mul,
         aten.div.Tensor: div,
         aten.sparse_mask.default: sparse_mask,
@@ -165,8 +165,12 @@ def _own_kernels() -> dict[OpOverload, Kernel]:
         kernels |= dict.fromkeys(forms, _storing(function))
     return kernels | {
         aten.add_.Tensor: add_,
-        aten.sub_.Tensor: lambda x, y, alpha=1: add_(x, y, alpha=-alpha),
+        aten.sub_.Tensor: _subtracting(add_),
     }
+
+
+def _subtracting(adding: Kernel) -> Kernel:
+    return lambda x, y, alpha=1: adding(x, y, alpha=-alpha)
 
 
 def _storing(function: Kernel) -> Kernel:

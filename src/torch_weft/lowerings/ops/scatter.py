@@ -116,4 +116,5 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
 
 @rule(aten.masked_scatter_backward.default)
 def masked_scatter_backward(grad: Array, mask: Array, sizes: Sequence[int]) -> Array:
-    return compact(*jnp.broadcast_arrays(grad, mask), size=math.prod(sizes)).reshape(sizes)
+    grad, mask = jnp.broadcast_arrays(grad, mask)
+    return compact(grad, mask, math.prod(sizes)).reshape(sizes)
