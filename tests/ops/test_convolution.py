@@ -42,7 +42,8 @@ def test_large_calls_keep_channels_last_as_the_cpu_does(monkeypatch):
     cube = torch.randn(4, 4, 2, 2, 2)
     layers = [
         lambda x: F.batch_norm(x, None, None, training=True),
-        partial(F.group_norm, num_groups=2),
+        # Off the CPU, autograd makes the operands of this gradient contiguous.
+        lambda x: F.group_norm(x.detach(), 2),
         partial(F.max_pool2d, kernel_size=2),
         partial(F.avg_pool2d, kernel_size=2),
         partial(F.adaptive_avg_pool2d, output_size=2),
