@@ -111,7 +111,12 @@ def adopt_bytes(tensor: torch.Tensor) -> None:
             return
         raw = cell.buffer
         if cell.is_pending:
-            engine.tape.assign(cell, layout, engine.tape.read(cell, layout, 0))
+            with plain_kernels():
+                copy = cell_of(tensor.clone())
+            if copy.slot is None:
+                cell.layout, cell.buffer = copy.layout, copy.buffer
+            else:
+                engine.tape.assign(cell, copy.layout, copy.slot)
         elif cell.slot is None and raw and raw.array is None and raw.tensor is not None:
             with plain_kernels():
                 typed = view_of(raw.tensor, layout, 0)

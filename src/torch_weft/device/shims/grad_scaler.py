@@ -37,12 +37,18 @@ def _can_undo_step(optimizer: Any) -> bool:
     return True
 
 
-def _step_unless(overflowed: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _gather_on_device(optimizer: Any) -> list[torch.Tensor]:
+    """All that a step changes. The step counts move to the device for good."""
     tensors = []
     for _, parameter in _updated(optimizer):
         state = optimizer.state.get(parameter, {})
-        state.update({name: value.to(DEVICE) for name, value in state.items()})  # the step count
+        state.update({name: value.to(DEVICE) for name, value in state.items()})
         tensors += [parameter.detach(), *state.values()]
+    return tensors
+
+
+def _step_unless(overflowed: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    tensors = _gather_on_device(optimizer)
     before = [tensor.clone() for tensor in tensors]
 
     @torch.no_grad()
@@ -68,9 +74,14 @@ def install() -> None:
     @functools.wraps(original)
     def maybe_step(self: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         flags = state["found_inf_per_device"]
-        if flags.keys() == {DEVICE} and _can_undo_step(optimizer):
+        if flags.keys() != {DEVICE}:
+            return original(self, optimizer, state, *args, **kwargs)
+        if _can_undo_step(optimizer):
             return _step_unless(flags[DEVICE] != 0, optimizer, *args, **kwargs)
-        return original(self, optimizer, state, *args, **kwargs)
+        result = original(self, optimizer, state, *args, **kwargs)
+        if _can_undo_step(optimizer):  # the state exists now, and the next step may be recorded
+            _gather_on_device(optimizer)
+        return result
 
     @functools.wraps(original_update)
     def update(self: Any, *args: Any, **kwargs: Any) -> None:
