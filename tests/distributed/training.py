@@ -163,7 +163,7 @@ def check_fsdp_resumes_from_a_checkpoint():
 
 
 if __name__ == "__main__":
-    device = torch.device("weft", int(os.environ["LOCAL_RANK"]))
+    device = torch.device("weft", 0)
     dist.init_process_group("weft", timeout=timedelta(minutes=3), device_id=device)
     run_checks(globals(), *sys.argv[1:])
     dist.destroy_process_group()
