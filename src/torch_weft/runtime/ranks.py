@@ -57,14 +57,21 @@ def across_ranks(graph: Graph) -> Placement | None:
         )
 
     sharding = jax.sharding.NamedSharding(mesh, whole)
-    return Placement(devices, [sharding] * len(graph.input_slots()), sharding, adapt, _launcher)
+    return Placement(devices, [sharding] * len(graph.input_slots()), sharding, adapt, _OnThisRank)
 
 
-def _launcher(executable: Any) -> Function:
-    run, device = local_launcher(executable), backend().device
-    return lambda *arrays: run(
-        [jax.device_put(x, device) if type(x) is np.ndarray else x for x in arrays]
-    )
+class _OnThisRank:
+    """An executable of many ranks, with the interface of one that has a single device."""
+
+    def __init__(self, executable: Any) -> None:
+        self._run, self._device = local_launcher(executable), backend().device
+        self.memory_analysis = executable.memory_analysis
+
+    def __call__(self, *arrays: Any) -> Any:
+        device = self._device
+        return self._run(
+            [jax.device_put(x, device) if type(x) is np.ndarray else x for x in arrays]
+        )
 
 
 class _Wiring:

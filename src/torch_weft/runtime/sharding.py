@@ -112,6 +112,9 @@ class PartitionedExecutable:
         self._input_count, self._build = input_count, build
         self._variants: dict[tuple[Any, ...], Function] = {}
 
+    def memory_analysis(self) -> None:
+        """Unknown until a launch shows how the inputs are sharded."""
+
     def __call__(self, *arrays: Any) -> Any:
         shardings = tuple(map(sharding_of, arrays[: self._input_count]))
         variant = self._variants.get(shardings)
