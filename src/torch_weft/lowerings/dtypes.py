@@ -49,7 +49,8 @@ def cast(value: Array | Number, dtype: Any) -> Array:
     """Convert as PyTorch does: integers wrap, and a complex number loses its imaginary part."""
     dtype = np.dtype(dtype)
     if is_constant(value):
-        value = jnp.asarray(np.asarray(value))
+        # In an export for every batch size, a count of elements is a symbol.
+        value = jnp.asarray(value if jax.export.is_symbolic_dim(value) else np.asarray(value))
     if value.dtype == dtype:
         return with_weak_type(value, False) if value.weak_type else value
     if dtype == np.bool_:
