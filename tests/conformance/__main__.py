@@ -48,6 +48,7 @@ def parse_arguments():
     add("--samples", metavar="N", type=int, help="the most per entry, in place of the suite's")
     add("--failed", action="store_true", help="only what failed or fell back when it last ran")
     add("--resume", action="store_true", help="only what has not yet run with as many samples")
+    add("--report", action="store_true", help="run nothing; write the page from what there is")
     add("--trace", action="store_true", help="print the traceback of each failure")
     add("--jobs", metavar="N", type=int, default=1, help="processes")
     add("--results", metavar="FILE", type=Path, default=ROOT / "build" / "conformance.jsonl")
@@ -89,15 +90,13 @@ def show(result, with_trace):
         print("FALLBACK", label, *result.fallbacks, flush=True)
 
 
-def publish(results):
+def publish(results, even_if_partial):
     wanted = [(name, entry) for name, suite in SUITES.items() for entry in entries(suite.database)]
-    if all(key in results for key in wanted):
-        current = [results[key] for key in wanted]
+    current = [results[key] for key in wanted if key in results]
+    if even_if_partial or len(current) == len(wanted):
         report.write(current)
-        unreached = fixed_part.write(current)
-        print(
-            "Wrote docs/operators.md. Rules that no sample reaches:", *sorted(unreached) or ["none"]
-        )
+        unreached = sorted(fixed_part.write(current))
+        print("Wrote docs/operators.md. Rules that no sample reaches:", *unreached or ["none"])
 
 
 def main():
@@ -106,7 +105,8 @@ def main():
     results = load_results(arguments.results)
     counts, surprises = collections.defaultdict(collections.Counter), 0
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
-    for result in run_jobs(select_jobs(arguments, results), arguments.jobs):
+    jobs = [] if arguments.report else select_jobs(arguments, results)
+    for result in run_jobs(jobs, arguments.jobs):
         results[result.suite, result.entry] = result
         with arguments.results.open("a") as file:
             file.write(json.dumps(dataclasses.asdict(result)) + "\n")
@@ -116,7 +116,7 @@ def main():
     for suite, count in counts.items():
         print(f"{suite}:", ", ".join(f"{n} {what}" for what, n in count.items() if what != "empty"))
     if not arguments.only:
-        publish(results)
+        publish(results, arguments.report)
     return int(surprises > 0)
 
 

@@ -52,6 +52,15 @@ def _topk(sample, values, indices):
     return values if named.get("sorted", True) else values.sort(dim)[0], points_at_values, repeats
 
 
+def _kthvalue(sample, values, indices):
+    if not sample.input.ndim:
+        return values, indices
+    named = dict(zip(("k", "dim", "keepdim"), sample.args, strict=False)) | sample.kwargs
+    dim = named.get("dim", -1)
+    places = indices if named.get("keepdim") else indices.unsqueeze(dim)
+    return values, sample.input.gather(dim, places)
+
+
 def _resized(sample, result):
     return result.flatten()[: sample.input.numel()]
 
@@ -64,6 +73,7 @@ INVARIANTS = {
     "linalg.eigvals": lambda sample, values: _spectrum(values),
     "linalg.qr": _qr,
     "qr": _qr,
+    "kthvalue": _kthvalue,
     "topk": _topk,
     "resize_": _resized,
     "resize_as_": _resized,

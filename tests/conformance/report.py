@@ -11,6 +11,7 @@ import torch
 from tests.conformance import known
 from tests.conformance.comparison import ERROR_FACTOR
 from tests.conformance.coverage import aten_operators, implementation
+from tests.conformance.database import entries
 from tests.conformance.suites import SUITES
 from tests.helpers import ROOT
 
@@ -49,14 +50,17 @@ def _summary_row(name, results):
     right = [r for r in ran if not r.is_wrong]
     native = [r for r in right if not r.fallbacks]
 
+    not_run = len(entries(suite.database)) - sum(r.suite == name for r in results)
+    count = f"{len(ran)} (**{not_run} not run**)" if not_run else len(ran)
+
     def share(part, target):
-        percent = 100 * len(part) / len(ran)
+        percent = 100 * len(part) / max(len(ran), 1)
         verdict = f" (target {target}%{'' if percent >= target else ', **missed**'})"
         return f"{len(part)}, {percent:.1f}%{verdict if target else ''}"
 
     samples = f"{sum(r.samples for r in ran):,} of {sum(r.available for r in ran):,}"
     figures = share(right, suite.target), share(native, suite.target_without_fallback)
-    return _row(f"`{name}`", suite, len(ran), *figures, _limits(ran), samples)
+    return _row(f"`{name}`", suite, count, *figures, _limits(ran), samples)
 
 
 def _limits(results):
