@@ -63,7 +63,8 @@ def forward(info, dtype=None):
 
 
 def non_contiguous(info):
-    if "as_strided" in info.name or "resize" in info.name:  # their meaning depends on the strides
+    # The meaning of these depends on the strides, or their inputs have none.
+    if "as_strided" in info.name or info.name.startswith(("resize_", "sparse.")):
         return []
     samples = _samples(info, _usual_dtype(info))
     return [_case(info, sample.noncontiguous(), _call) for sample in samples]
@@ -123,7 +124,12 @@ def _gradients_of(results, inputs, place):
 def gradients(info):
     def run(info, sample, place):
         args, kwargs = _arguments(info, sample, place)
-        results = info.gradcheck_wrapper(info.op, *args, **kwargs)
+        if (
+            getattr(info.gradcheck_wrapper, "__name__", "") == "wrapper_set_seed"
+        ):  # it would hide the draws
+            results = info(*args, **kwargs)
+        else:
+            results = info.gradcheck_wrapper(info.op, *args, **kwargs)
         return _gradients_of(sample.output_process_fn_grad(results), (args, kwargs), place)
 
     dtype = _usual_dtype(info, torch.float64)
