@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from torch_weft.device.tensors import (
-    DEVICE,
-    addressed_storage,
     blank_tensor,
     cell_of_storage,
+    give_size,
     is_weft,
 )
 from torch_weft.device.transfers import adopt_bytes, check_device
@@ -19,8 +18,6 @@ from torch_weft.internals.torch_names import (
     CPU_KEYS,
     OpOverload,
     plain_kernels,
-    storage_at_address,
-    swap_storages,
 )
 from torch_weft.lowerings.dtypes import numpy_dtype
 from torch_weft.runtime.engine import engine
@@ -80,9 +77,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
         engine.tape.resize(cell_of_storage(storage), nbytes)
         if engine.is_direct:
             engine.flush_directly()
-        # Two storages can only be swapped if they are of one size, or one of them is empty.
-        swap_storages(storage, storage_at_address(0, DEVICE, 0))
-        swap_storages(storage, addressed_storage(nbytes))
+        give_size(storage, nbytes)
 
 
 def set_storage(

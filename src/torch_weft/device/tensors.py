@@ -6,13 +6,12 @@ import torch
 
 from torch_weft.graph.layout import Layout, layout_of, row_major
 from torch_weft.graph.tape import Cell
+from torch_weft.internals.storages import place_storage
 from torch_weft.internals.torch_names import (
     create_empty_tensor,
     restride,
     set_conj_bit,
     set_neg_bit,
-    storage_at_address,
-    swap_storages,
 )
 
 DEVICE_TYPE = "weft"
@@ -26,19 +25,19 @@ _ADDRESS_MASK = (1 << 61) - 64
 _next_address = 0
 
 
-def addressed_storage(nbytes: int) -> Any:
-    """A storage that has a size and an address, and no memory. Needs the engine's lock."""
+def give_size(storage: Any, nbytes: int) -> None:
+    """Give a storage a size and a new address, and no memory. Needs the engine's lock."""
     global _next_address
     address = _next_address
     _next_address = (address + nbytes + 64) & _ADDRESS_MASK
-    return storage_at_address(_FIRST_ADDRESS + address if nbytes else 0, DEVICE, nbytes)
+    place_storage(storage, _FIRST_ADDRESS + address if nbytes else 0, nbytes)
 
 
 def tensor_over(cell: Cell, layout: Layout) -> torch.Tensor:
     """A tensor with a new storage, whose value is `cell`. Needs the engine's lock."""
     tensor = create_empty_tensor(layout.shape, layout.dtype)
     storage = tensor.untyped_storage()
-    swap_storages(storage, addressed_storage(cell.layout.nbytes))
+    give_size(storage, cell.layout.nbytes)
     storage.weft_cell = cell
     if layout.is_row_major and layout.numel:
         return tensor

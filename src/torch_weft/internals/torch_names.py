@@ -19,8 +19,6 @@ register_python_backend = _setup_privateuseone_for_python_backend
 DeviceGuard: Any = _C._acc.DeviceGuard
 PRIVATE_USE_1 = _C._autograd.DeviceType.PrivateUse1
 create_empty_tensor = _C._acc.create_empty_tensor
-storage_at_address = _C._construct_storage_from_data_pointer
-swap_storages = _C.StorageBase._swap_data_ptr_
 
 # `as_strided` without the dispatcher: (tensor, shape, strides, offset increment).
 restride = _C._dynamo.guards._reinterpret_tensor
