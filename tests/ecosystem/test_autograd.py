@@ -168,9 +168,10 @@ def test_vmap_randomness():
 
 def test_import_after_a_backward_pass_and_use_after_fork():
     source = """
-        import os, torch
+        import os, safetensors.torch, torch
         torch.ones(1, requires_grad=True).backward()
         import torch_weft
+        assert safetensors.torch.safe_open.__wrapped__ is safetensors.safe_open
         x = torch.ones(1, device="weft", requires_grad=True)
         (x * 2).backward()
         print(x.grad.item(), flush=True)

@@ -132,6 +132,14 @@ def test_the_scaler_skips_the_same_steps_as_on_the_cpu(speed, name):
         assert_matches_cpu(lambda device: run_scaled(device, name))
 
 
+@pytest.mark.parametrize(
+    "name", ["ASGD", "Adadelta", "Adafactor", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
+)
+def test_the_scaler_with_the_other_optimizers(monkeypatch, name):
+    monkeypatch.setitem(OPTIMIZERS, name, getattr(torch.optim, name))
+    assert_matches_cpu(lambda device: run_scaled(device, name))
+
+
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_the_scaler_reads_nothing_and_cuts_once(compiled, name):
     step, _ = scaled_training("weft", OPTIMIZERS[name])
