@@ -68,6 +68,12 @@ def check_all_reduce(device, group):
     return results
 
 
+def check_premultiplied_sum():
+    x = data(3).to("weft")
+    dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
+    assert_same(x, sum(data(3, rank=r) for r in range(SIZE)) / 2)
+
+
 def check_views_are_written_in_place():
     x = data(4, 6).to("weft")
     dist.all_reduce(x[1:3, ::2].t())

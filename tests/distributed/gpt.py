@@ -47,9 +47,9 @@ def new_model(seed=0):
     return GPT()
 
 
-def new_optimizer(model):
+def new_optimizer(model, **options):
     # With Adam's usual epsilon, the rounding in a gradient near zero decides a whole step.
-    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4, **options)
 
 
 def batch(step):

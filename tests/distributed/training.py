@@ -109,10 +109,11 @@ def check_tensor_parallel():
     plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
     plan |= {name: RowwiseParallel() for name in ("mix", "down")}
     parallelize_module(model.block, init_device_mesh("weft", (SIZE,)), plan)
-    model(gpt.batch(0).to("weft")).backward()
-    plain = gpt.new_model()
-    plain(gpt.batch(0)).backward()
-    assert_same(whole(p.grad for p in model.parameters()), [p.grad for p in plain.parameters()])
+    optimizer = gpt.new_optimizer(model, foreach=False)  # only some parameters are DTensors
+    step = torch_weft.compile(gpt.training_step(model, optimizer))
+    for index in range(gpt.STEPS):
+        step(gpt.batch(index).to("weft"))
+    gpt.assert_trained(whole(model.parameters()))
 
 
 def whole(tensors):

@@ -74,7 +74,7 @@ class ProcessGroup(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
     def __init__(self, store: dist.Store, ranks: tuple[int, ...], rank: int) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._store, self._ranks, self._peers = store, ranks, communicator(ranks)
         self._name = self._description = ""
 
@@ -221,18 +221,18 @@ class ProcessGroup(dist.ProcessGroup):
         engine.synchronize()
         return []
 
-    def send(self, tensors: Tensors, target: int, tag: int) -> dist.Work:  # type: ignore[override]
+    def send(self, tensors: Tensors, target: int, tag: int) -> dist.Work:
         return self._post(self.rank(), target, tag, *tensors)
 
-    def recv(self, tensors: Tensors, source: int, tag: int) -> dist.Work:  # type: ignore[override]
+    def recv(self, tensors: Tensors, source: int, tag: int) -> dist.Work:
         return self._post(source, self.rank(), tag, *tensors)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:  # type: ignore[override]
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         raise NotImplementedError("XLA's collectives need to know the source: give recv() a src")
 
     # Their names before PyTorch 2.13.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
+    _allgather_base: Any = all_gather_single
+    _reduce_scatter_base: Any = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
@@ -270,9 +270,10 @@ def _check_dtypes(*tensors: Tensor) -> None:
 
 def _reduction(x: Tensor, opts: Any) -> tuple[Tensor, str]:
     """What to reduce, and how. `opts` may also be the reduction itself."""
-    op = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
+    op: Any = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
     if op == ReduceOp.PREMUL_SUM:
-        return x * op.__getstate__()[1], "sum"
+        _, factor = op.__getstate__()
+        return x * factor, "sum"
     return x, REDUCTION_NAMES[getattr(op, "op", op)]
 
 

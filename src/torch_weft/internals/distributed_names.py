@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import torch
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.extend.backend import register_backend_factory
-from torch._C._distributed_c10d import _create_work_from_future
 
 # A process group in Python must return a `Work` that C++ can chain DDP's callbacks to.
-work_from_future = _create_work_from_future
+work_from_future = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
 
 
 def coordinator() -> Any:
