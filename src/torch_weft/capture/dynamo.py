@@ -21,7 +21,7 @@ def weft_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **_
 
 
 def _compile_aten_graph(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-    from functorch.compile import make_boxed_func
+    from torch._functorch.aot_autograd import make_boxed_func
 
     # Work on other devices, and operators from outside ATen, may do what a replay would leave out.
     is_pure = _devices(graph) == {DEVICE_TYPE} and all(

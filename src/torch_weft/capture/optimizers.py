@@ -110,10 +110,10 @@ class OptimizerWatch:
             self._swap(group, "lr", rate.requires_grad_(requires_grad))
 
     def _lift_counts(self, optimizer: Optimizer, group: dict[str, Any]) -> bool:
-        states = [optimizer.state.get(p) for p in group["params"] if p.grad is not None]
+        states = [optimizer.state.get(p, {}) for p in group["params"] if p.grad is not None]
         by_count = collections.defaultdict(list)
         for state in states:
-            count = state and state.get("step")
+            count = state.get("step")
             if not isinstance(count, torch.Tensor) or not count.is_cpu:
                 return False
             by_count[count.item()].append(state)

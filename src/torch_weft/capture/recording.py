@@ -3,7 +3,7 @@
 import gc
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ class Recording:
     fixed_tensors: list[torch.Tensor]
     sources: Sources
     graph: Graph
-    scalars: tuple[Any, ...]
+    scalars: Sequence[Any]
     sites: dict[int, str]
     inputs: list[int]  # the cell of each of the graph's inputs
     targets: list[int]  # and of each output
@@ -134,6 +134,8 @@ class Recorder:
         fixed = {id(s.value): s.value for s in self._watched if is_device_tensor(s.value)}
         self._fixed = list(fixed.values())
         self._tensors += self._fixed
+        if any(t.numel() and not t.untyped_storage().nbytes() for t in self._tensors):
+            raise Unreplayable("it reaches a tensor whose storage is freed, as under FSDP")
         self._sources = Sources(self._tensors, variable_count)
         self._locations = [locate(tensor) for tensor in self._tensors]
         self._flags = [tensor.requires_grad for tensor in self._tensors]

@@ -87,8 +87,9 @@ def _generator_state(generator: Any, _: None) -> str:
 
 def host_randomness() -> Any:
     """The state of the generators that live on the host, whose draws cannot be replayed."""
-    _, words, position, *_ = np.random.get_state()
-    return random.getstate(), words.tobytes(), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[union-attr]
+    legacy: Any = np.random.get_state()
+    _, words, position, *_ = legacy
+    return random.getstate(), words.tobytes(), position, torch.get_rng_state().numpy().tobytes()
 
 
 def is_unchanged(before: Any, now: Any) -> bool:

@@ -1,7 +1,7 @@
 """Cells, which hold the value of each storage, and the tape that records how they change."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ class Segment(NamedTuple):
     """A tape, ready to run."""
 
     graph: Graph
-    scalars: tuple[tuple[Scalar, ...], ...]  # per slot
+    scalars: Sequence[tuple[Scalar, ...]]  # per slot
     inputs: list[Any]  # a buffer per input node
     targets: list[Cell]  # a cell per output
     sites: dict[int, str]

@@ -50,7 +50,8 @@ def cast(value: Array | Number, dtype: Any) -> Array:
     dtype = np.dtype(dtype)
     if is_constant(value):
         # In an export for every batch size, a count of elements is a symbol.
-        value = jnp.asarray(value if jax.export.is_symbolic_dim(value) else np.asarray(value))
+        number: Any = value
+        value = jnp.asarray(number if jax.export.is_symbolic_dim(number) else np.asarray(number))
     if value.dtype == dtype:
         return with_weak_type(value, False) if value.weak_type else value
     if dtype == np.bool_:
