@@ -11,11 +11,12 @@ from pathlib import Path
 from tests.helpers import ROOT
 
 TIMEOUT = 900
+_QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # the programs are tiny
 
 
 def environment(**extra):
     paths = f"{ROOT / 'src'}{os.pathsep}{ROOT}"
-    return {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", **extra}
+    return {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", **_QUICK_COMPILES, **extra}
 
 
 def free_port():
