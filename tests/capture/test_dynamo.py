@@ -44,7 +44,8 @@ def test_training_and_inference_with_a_graph_break(options):
     with torch_weft.configure(strict=True):
         result = program("weft", lambda model: torch.compile(model, **options))
     assert_same(result, program("cpu", lambda model: model))
-    assert torch_weft.metrics().replays >= 8
+    # On each side of the break: forward, backward and evaluation.
+    assert torch_weft.metrics().replays >= torch_weft.metrics().compiles == 6
 
 
 def test_changing_shapes():

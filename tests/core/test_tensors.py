@@ -165,6 +165,12 @@ def test_shrunken_storage_is_an_error_until_it_grows_again(mode):
     assert tail.tolist() == [3, 3]
 
 
+def test_resize_right_after_a_read_keeps_the_values(mode):
+    x = torch.arange(3).to("weft")
+    x.tolist()
+    assert (x.resize_(5)[:3] + 0).tolist() == [0, 1, 2]
+
+
 @torch.library.custom_op("weft_tests::triple", mutates_args=(), device_types="cpu")
 def triple(x: torch.Tensor) -> torch.Tensor:
     return x * 3

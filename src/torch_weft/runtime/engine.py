@@ -64,6 +64,8 @@ class Engine:
             if self._capturing_thread not in (None, threading.get_ident()):
                 self.on_forced_cut("another thread used the device meanwhile")
         elif options.mode == "eager":
+            if self.tape.nodes:  # a storage was resized
+                self.flush_directly()
             self.is_direct = True
         elif not self.is_direct:
             in_first_backward = self.in_backward and self.tape.backward_passes == 1
