@@ -50,7 +50,7 @@ def parse_arguments():
     add("--resume", action="store_true", help="only what has not yet run with as many samples")
     add("--report", action="store_true", help="run nothing; write the page from what there is")
     add("--trace", action="store_true", help="print the traceback of each failure")
-    add("--jobs", metavar="N", type=int, default=1, help="processes")
+    add("--jobs", metavar="N", type=int, default=os.cpu_count(), help="processes")
     add("--results", metavar="FILE", type=Path, default=ROOT / "build" / "conformance.jsonl")
     return parser.parse_args()
 

@@ -49,10 +49,11 @@ def update_scale(found):
     return call
 
 
-def fused(optimizer, **options):
+def fused(optimizer, tensor_lr=False, **options):
     def call(t):
+        lr = t.of(0.1) if tensor_lr else 0.1
         parameters = [t(3, 2, grad=True), t(4, grad=True)]
-        stepper = optimizer(parameters, lr=0.1, weight_decay=0.1, fused=True, **options)
+        stepper = optimizer(parameters, lr=lr, weight_decay=0.1, fused=True, **options)
         for _ in range(2):
             for parameter in parameters:
                 parameter.grad = t(*parameter.shape)
@@ -123,6 +124,45 @@ def fake_quantize(function, *parameters):
     return call
 
 
+def resized(mode, *size, **options):
+    def call(t):
+        x = t(1, 2, *[5] * len(size), grad=True)
+        return with_gradients(t, lambda x: F.interpolate(x, size, mode=mode, **options), x)
+
+    return call
+
+
+def batch_norm_in_evaluation(t):
+    x, weight, running = t(4, 3), t(3), (t(3), t(3).exp())
+    y, *saved, reserve = aten._batch_norm_no_update(x, weight, t(3), *running, 0.1, 1e-5)
+    return y, aten.batch_norm_backward(
+        t(4, 3), x, weight, *running, *saved, False, 1e-5, [True] * 3, reserve
+    )
+
+
+def overrideable_convolution(t):
+    """The CPU has these under their plain names only."""
+    grad, x, weight, bias = t(1, 3, 3), t(1, 2, 4), t(3, 2, 2), t(3)
+    geometry, wanted = ([1], [0], [1], False, [0], 1), [True] * 3
+    if t.device == "cpu":
+        grads = aten.convolution_backward(grad, x, weight, [3], *geometry, wanted)
+        return aten.convolution(x, weight, bias, *geometry), grads
+    grads = aten.convolution_backward_overrideable(grad, x, weight, *geometry, wanted)
+    return aten.convolution_overrideable(x, weight, bias, *geometry), grads
+
+
+def embedding_bag_backward(t):
+    indices, bags, sizes = t.of([0, 2, 2, 1]), t.of([0, 0, 1, 1]), t.of([2, 2])
+    return aten._embedding_bag_dense_backward(
+        t(2, 3), indices, bags, sizes, sizes, 4, False, 1, None
+    )
+
+
+def eigenvalues_out(t):
+    out = t.of([0j, 0j])
+    return aten.linalg_eigvals.out(t.of([[2.0, 1.0], [0.0, 3.0]]), out=out)
+
+
 _SCALES, _ZEROS = ([0.1, 0.2, 0.3],), ([0, 2, -1], torch.int32)
 CALLS = {
     "_add_relu": [lambda t: aten._add_relu(t(3, 4), t(4), alpha=2)],
@@ -180,6 +220,31 @@ CALLS = {
         fused(torch.optim.Adam, amsgrad=True),
         fused(torch.optim.AdamW),
         fused(torch.optim.Adagrad),
+    ],
+    "fused_optimizers_tensor_lr": [
+        fused(getattr(torch.optim, name), True) for name in ("SGD", "Adam", "AdamW", "Adagrad")
+    ],
+    "_batch_norm_no_update": [batch_norm_in_evaluation],
+    "_embedding_bag_dense_backward": [embedding_bag_backward],
+    "_histogramdd_from_bin_cts": [lambda t: aten._histogramdd_from_bin_cts(t(9, 2), [2, 3])],
+    "adaptive_avg_pool_out": [
+        lambda t: aten.adaptive_avg_pool2d.out(t(2, 5, 5), [2, 3], out=t(0)),
+        lambda t: aten.adaptive_avg_pool3d_backward.grad_input(
+            t(1, 2, 2, 2), t(1, 3, 3, 3), grad_input=t(0)
+        ),
+    ],
+    "antialias": [
+        resized("bicubic", 3, 4, antialias=True),
+        resized("lanczos", 3, 4, antialias=True),
+    ],
+    "nearest_exact": [resized("nearest-exact", 7)],
+    "conj_physical_": [lambda t: t.of([1 + 2j, -3j]).conj_physical_()],
+    "convolution_overrideable": [overrideable_convolution],
+    "linalg__powsum": [lambda t: aten.linalg__powsum(t(3, 4), 3, [1])],
+    "linalg_eigvals_out": [eigenvalues_out],
+    "unique": [
+        lambda t: aten._unique2(t.integers(0, 4, 9), True, True, True),
+        lambda t: aten.unique_dim_consecutive(t.integers(0, 2, 6, 2), 0, True, True),
     ],
     "glu_jvp": [
         lambda t: aten.glu_jvp(F.glu(x := t(3, 4)), x, t(3, 4), 1),

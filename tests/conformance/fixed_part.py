@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tests.conformance import known
 from tests.conformance.coverage import rule_names
 from tests.conformance.suites import SUITES
 
@@ -18,7 +19,7 @@ def write(results):
     """A greedy cover, which gives each rule to the first suite that reaches it."""
     missing, lines = set(rule_names().values()), []
     for suite in SUITES:
-        passed = [r for r in results if r.suite == suite and r.status == "passed"]
+        passed = [r for r in results if r.suite == suite and not known.surprise(r)]
         # An entry that reaches few rules tests them more directly.
         for result in sorted(passed, key=lambda r: (len(r.rules), r.samples, r.entry)):
             if reached := missing.intersection(result.rules):

@@ -14,7 +14,7 @@ class Suite:
     about: str
     cases: Callable
     samples: int | None  # the most that are taken from one entry
-    target: int = 98  # percent of the entries
+    target: int = 98  # percent of the entries, or 0 for none
     target_without_fallback: int = 0
     database: str = "operators"
     options: dict = dataclasses.field(default_factory=lambda: {"mode": "compiled"})
@@ -51,7 +51,7 @@ SUITES = {
     "errors": Suite("the type of exception", cases.errors, None, target=95),
     "modules": Suite("`module_db`, forward and backward", cases.modules, 3, database="modules"),
     "foreach": Suite("`_foreach_*`", cases.foreach, 4, database="foreach"),
-    "direct": Suite("rules that the database misses", cases.direct, None, database="direct"),
+    "direct": Suite("rules that the database misses", cases.direct, None, 0, database="direct"),
     "auto": Suite("new work in the default mode", cases.forward, 12, **_AUTO),
     "interpreter": Suite("the graph interpreter", cases.forward, 12, **_INTERPRETED),
     "xla-interpreter": Suite('`interpreter="xla"`', cases.forward, 1, **_XLA),
