@@ -35,7 +35,7 @@ Kernel = Callable[..., Any]
 
 def infer_outputs(call: Call, rule: Rule, scalars: Sequence[Scalar]) -> tuple[Layout | None, ...]:
     """For an operator with a rule."""
-    question = Question.about(call.op, *call.bind(map(Operand, call.inputs), scalars))  # type: ignore[arg-type]
+    question = Question.about(call.op, *call.bind(map(Operand, call.inputs), scalars))
     with plain_kernels():
         if rule.probe and call.inputs and question.elements <= MAX_PROBE_ELEMENTS:
             returned = question.ask_cpu()
