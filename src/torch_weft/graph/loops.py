@@ -37,8 +37,8 @@ class LoopCutter:
         too_long = count >= MAX_OPERATORS
         # Values pile up while autograd saves them: that is one long step, not a loop of steps.
         is_steady = not step_is_ending and len(tape.pending_cells()) <= 4 + count // 4
-        if is_steady and calls and calls == self._piece:
-            return 0
+        if is_steady and calls and calls == self._piece[:count]:
+            return len(self._piece) - count
         if (is_steady or too_long) and (period := find_period(calls)):
             return self._plan(tape, slots, calls, period)
         if too_long:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import torch
 
+from torch_weft.runtime.allocator import keep_freed_memory
 from torch_weft.runtime.options import options
 
 _EXTRAS = {"cuda": "pip install 'torch-weft[cuda]'", "tpu": "pip install 'torch-weft[tpu]'"}
@@ -81,6 +82,8 @@ def find_device(platform: str) -> Any:
 def _start(platform: str) -> Backend:
     if options.virtual_devices > 1:
         _split_cpu(options.virtual_devices)
+    if options.keep_freed_memory and platform in ("auto", "cpu"):
+        keep_freed_memory()
     device = find_device(platform)
     platform = "cuda" if device.platform == "gpu" else device.platform
     rank = device.process_index if jax.distributed.is_initialized() else None

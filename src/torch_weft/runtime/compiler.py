@@ -16,6 +16,7 @@ from torch_weft.graph.nodes import Graph, Scalar
 from torch_weft.graph.printer import format_graph
 from torch_weft.lowerings.context import Target
 from torch_weft.runtime import disk_cache, events
+from torch_weft.runtime.allocator import release_freed_memory
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.lower import (
     CheckSite,
@@ -30,13 +31,16 @@ from torch_weft.runtime.ranks import across_ranks
 from torch_weft.runtime.sharding import PartitionedExecutable, over_mesh
 
 _SLOW_COMPILE_SECONDS = 3.0
+_LARGE_GRAPH_NODES = 100
 # By default XLA skips the rounding between bfloat16 operators; PyTorch rounds at every step.
 _COMMON_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
-        # YNNPACK's reductions beat XLA's own, but its convolutions are 2 to 5 times slower.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+        # YNNPACK's reductions and products beat XLA's own; its convolutions are far slower.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_cpu_enable_fast_min_max": False,  # the fast ones drop NaN
+        # This pass would remove optimization barriers before fusion has seen them.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
     },
 }
 
@@ -147,6 +151,8 @@ def _build(
     with _announced_if_slow(len(graph.calls)), jax_settings():
         lowered = lower_graph(graph, scalars, scalar_inputs, checks, shardings)
         executable = lowered.compile(compiler_options())
+    if len(graph.calls) > _LARGE_GRAPH_NODES:
+        release_freed_memory()
     counters.compiles += 1
     counters.compile_seconds += time.perf_counter() - start
     disk_cache.store(description, executable, checks)

@@ -14,7 +14,9 @@ from torch_weft.internals.jax_names import with_weak_type
 from torch_weft.lowerings import memory
 from torch_weft.lowerings.context import Check, Target, lowering_for
 from torch_weft.lowerings.dtypes import cast, numpy_dtype
+from torch_weft.lowerings.ops.matmul import product
 from torch_weft.lowerings.table import rule_for
+from torch_weft.runtime.fusion import sums_of_products, values_to_store
 
 Position = tuple[int, int]  # of a scalar: its node's slot, and its index there
 _PACKED_DTYPES = {float: np.float64, int: np.int64}
@@ -100,19 +102,32 @@ def evaluate(
 ) -> list[tuple[int, Check]]:
     """Add every needed node's value to `values`, which starts with the inputs."""
     found = []
-    for slot in graph.needed():
+    order = graph.needed()
+    stored = values_to_store(graph, order) if target.platform == "cpu" else set()
+    sums = sums_of_products(graph, order)
+    for slot in order:
         call = graph.calls[slot]
         operands = [values[operand] for operand in graph.operands[slot]]
         numbers = [traced_scalars.get((slot, i), value) for i, value in enumerate(scalars[slot])]
         name = f"{call.op} at {call.site}" if call.site else str(call.op)
         with lowering_for(target) as checks, jax.named_scope(name):
-            results = _lower_node(call, operands, numbers)
+            if slot in sums:
+                results = _one_product([graph.operands[term] for term in sums[slot]], values)
+            else:
+                results = _lower_node(call, operands, numbers)
         assert call.can_fail or not checks, f"the rule for {call.op} must declare can_fail=True"
         found += [(slot, check) for check in checks]
         for index, (result, layout) in enumerate(zip(results, call.outputs, strict=True)):
             if layout is not None:
                 values[slot + index] = _conform(result, layout, call)
+        if slot in stored:
+            values[slot] = jax.lax.optimization_barrier(values[slot])
     return found
+
+
+def _one_product(factors: list[tuple[int, ...]], values: dict[int, jax.Array]) -> Sequence[Any]:
+    left = jnp.concatenate([values[slot].T for slot, _ in factors]).T
+    return [product(left, jnp.concatenate([values[slot] for _, slot in factors]))]
 
 
 def _lower_node(call: Call, operands: list[jax.Array], scalars: list[Any]) -> Sequence[Any]:

@@ -32,6 +32,7 @@ class Options:
     cache_megabytes: int = 1024
     max_programs: int = 128
     max_in_flight: int = 2
+    keep_freed_memory: bool = True
     check_graphs: bool = False
     source_lines: bool = False
 

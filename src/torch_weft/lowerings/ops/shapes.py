@@ -29,10 +29,19 @@ def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
     if not dims:
         return roll(x.ravel(), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        if x.size and x.ndim and (split := -shift % x.shape[dim]):
-            head, tail = jnp.split(x, [split], dim)
-            x = jnp.concatenate([tail, head], dim)
+        if x.size and x.ndim and (shift := shift % x.shape[dim]):
+            # Padding fuses into what reads the result; on the CPU, a concatenation is stored.
+            has_wrapped = lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim) < shift
+            x = jnp.where(
+                has_wrapped, _shifted(x, shift - x.shape[dim], dim), _shifted(x, shift, dim)
+            )
     return x
+
+
+def _shifted(x: Array, shift: int, dim: int) -> Array:
+    widths = [(0, 0, 0)] * x.ndim
+    widths[dim] = (shift, -shift, 0)
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 
 @rule(aten.flip)
