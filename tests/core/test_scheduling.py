@@ -121,6 +121,36 @@ def test_long_loop_without_reads_reuses_one_program():
     assert compiles() == 1
 
 
+def test_a_known_loop_is_cut_in_whole_pieces(compiled):
+    x = torch.zeros(4).to("weft")
+    for _ in range(1000):
+        x = (x + 2) - 1
+    assert torch_weft.metrics().executions <= 2 + 2000 // 256
+
+
+@pytest.mark.parametrize("keeps_a_term", [False, True])
+def test_weight_gradients_of_a_loop_become_one_product(keeps_a_term, compiled):
+    def program(device):
+        torch.manual_seed(0)
+        factors = [(torch.randn(16, 2).to(device), torch.randn(2, 16).to(device)) for _ in range(4)]
+        terms = [a @ b for a, b in factors]
+        total = (terms[0] + terms[1]).add_(terms[2]) + terms[3]
+        return [total, *terms[:keeps_a_term]]
+
+    results = program("weft")
+    assert torch_weft.hlo(*results, optimized=True).count(" dot(") == 1 + 3 * keeps_a_term
+    assert_same(results, program("cpu"))
+
+
+def test_a_recurrence_is_not_recomputed_in_every_kernel(compiled):
+    def multiplications(steps):
+        state, gate = torch.ones(4, 4).to("weft"), torch.ones(4, 4).to("weft")
+        results = [(state := state * gate + gate).tanh() @ gate for _ in range(steps)]
+        return torch_weft.hlo(*results, optimized=True).count(" multiply(")
+
+    assert multiplications(24) <= 5 * multiplications(6)
+
+
 def test_loop_that_keeps_every_value_is_cut_by_length(monkeypatch):
     monkeypatch.setattr(loops, "MAX_OPERATORS", 64)
     history = [torch.zeros((), device="weft")]

@@ -77,6 +77,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
         engine.tape.resize(cell_of_storage(storage), nbytes)
         if engine.is_direct:
             engine.flush_directly()
+        give_size(storage, 0)
         give_size(storage, nbytes)
 
 

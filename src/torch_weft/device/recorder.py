@@ -17,7 +17,7 @@ from torch_weft.device.operands import (
 )
 from torch_weft.device.signatures import CALLS, Signatures, draws_of, tensors_in
 from torch_weft.device.tensors import check_bounds, is_weft, locate, tensor_over
-from torch_weft.graph.layout import LAYOUTS, Layout, layout_of
+from torch_weft.graph.layout import Layout, layout_of
 from torch_weft.graph.nodes import NEXT_OUTPUT, Call, Scalar
 from torch_weft.graph.tape import Cell
 from torch_weft.internals.torch_names import OpOverload, schema
@@ -29,7 +29,7 @@ from torch_weft.runtime.faults import is_out_of_memory
 from torch_weft.runtime.interpreter import has_torch_kernel
 from torch_weft.runtime.metrics import counters
 
-_known_layouts, _known_calls = LAYOUTS.recent, CALLS.recent
+_known_calls = CALLS.recent
 
 
 def _read(tensor: Any, key: list[Any]) -> int:
@@ -38,12 +38,14 @@ def _read(tensor: Any, key: list[Any]) -> int:
         cell = tensor.untyped_storage().weft_cell
     except AttributeError:
         raise ForeignTensorError from None
-    layout = _known_layouts.get((tensor.shape, tensor.stride(), tensor.dtype)) or layout_of(tensor)
-    key.append(layout)
-    offset = tensor.storage_offset()
-    if layout is cell.layout and not offset:
+    layout, offset = cell.layout, tensor.storage_offset()
+    # Most tensors cover their storage, and comparing is cheaper than hashing.
+    is_whole = tensor.stride() == layout.strides and tensor.shape == layout.shape and not offset
+    if is_whole and tensor.dtype is layout.dtype:
+        key.append(layout)
         slot = cell.slot
         return engine.tape.contents(cell) if slot is None else slot
+    key.append(layout := layout_of(tensor))
     check_bounds(cell, layout, offset)
     return engine.tape.read(cell, layout, offset)
 

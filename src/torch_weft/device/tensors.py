@@ -26,7 +26,7 @@ _next_address = 0
 
 
 def give_size(storage: Any, nbytes: int) -> None:
-    """Give a storage a size and a new address, and no memory. Needs the engine's lock."""
+    """Give an empty storage a size and an address, or empty a full one. Needs the engine's lock."""
     global _next_address
     address = _next_address
     _next_address = (address + nbytes + 64) & _ADDRESS_MASK

@@ -13,8 +13,7 @@ _WORDS_SEARCHED = 10  # fewer than a StorageImpl has
 
 
 def _by_swapping(storage: Any, address: int, nbytes: int) -> None:
-    if storage.nbytes():  # two storages can only be swapped if one is empty, or they are of a size
-        storage._swap_data_ptr_(_storage_at(0, _DEVICE, 0))
+    """Two storages can only be swapped if one of them is empty, or they are of one size."""
     storage._swap_data_ptr_(_storage_at(address, _DEVICE, nbytes))
 
 
@@ -35,4 +34,5 @@ def _by_writing_fields() -> Callable[[Any, int, int], None]:
     return place
 
 
+# (storage, address, nbytes); either the storage or the new size must be empty.
 place_storage = _by_swapping if hasattr(_C.StorageBase, "_swap_data_ptr_") else _by_writing_fields()

@@ -37,7 +37,9 @@ _COMMON_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         # YNNPACK's reductions and products beat XLA's own; its convolutions are far slower.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        "xla_cpu_experimental_ynn_fusion_type": (
+            "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        ),
         "xla_cpu_enable_fast_min_max": False,  # the fast ones drop NaN
         # This pass would remove optimization barriers before fusion has seen them.
         "xla_disable_hlo_passes": "cse_barrier_expander",
