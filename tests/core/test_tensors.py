@@ -144,6 +144,17 @@ def test_layouts_are_the_cpus_where_meta_kernels_differ(size, compiled):
     assert layouts("weft") == layouts("cpu")
 
 
+def test_default_dtype_applies_as_it_was_at_the_call(mode):
+    def program(device):
+        x, results = torch.tensor([1, 2**30 + 1]).to(device), []
+        for dtype in (torch.float32, torch.float64, torch.float64, torch.float32):
+            torch.set_default_dtype(dtype)
+            results += [x / 3, x * 0.1]
+        return results[:2], [result.tolist() for result in results[2:6]], results[6:]
+
+    assert_matches_cpu(program)
+
+
 def test_devices_do_not_mix(mode):
     x = torch.ones(3, device="weft")
     assert (x * torch.tensor(2.0)).tolist() == [2, 2, 2]

@@ -16,6 +16,7 @@ from torch_weft.lowerings.table import ALL, Rule
 CALLS: InternTable[Call] = InternTable(capacity=8192)
 _INT64 = range(-(1 << 63), 1 << 63)
 _Tensor = torch.Tensor
+_default_dtype = torch.get_default_dtype
 
 # Given a tensor, adds its layout to the key and returns what stands for it.
 Reader = Callable[[torch.Tensor, list[Any]], Any]
@@ -37,7 +38,7 @@ class Signatures:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], read: Reader
     ) -> tuple[tuple[Any, ...], list[Any], list[Scalar]]:
         """The key of the signature, the operands and the scalars. This is the hot path."""
-        key: list[Any] = [self]
+        key: list[Any] = [self, _default_dtype()]
         operands = []
         scalars = []
         if kwargs:

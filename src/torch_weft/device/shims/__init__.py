@@ -7,6 +7,7 @@ from torch_weft.device.shims import (
     accelerator,
     autograd,
     checkpoint,
+    default_dtype,
     dlpack,
     grad_scaler,
     libraries,
@@ -21,6 +22,7 @@ def install(aten: torch.library.Library) -> None:
     accelerator.install()
     autocast.install(aten)
     autograd.install()
+    default_dtype.install()
     checkpoint.install()
     dlpack.install()
     grad_scaler.install()
