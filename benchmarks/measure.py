@@ -19,7 +19,7 @@ from benchmarks import workloads
 from benchmarks.engines import Engine, Loop, make_loop, training_loop
 
 WARM_UP_STEPS = 12
-WINDOW_SECONDS, WINDOWS = 0.3, 7
+WINDOW_SECONDS, WINDOWS = 0.25, 5
 Figures = dict[str, Any]
 
 
