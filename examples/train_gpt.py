@@ -76,7 +76,7 @@ def generate(model: GPT, tokens: torch.Tensor, count: int) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's documentation)")
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--sample", type=int, default=400, help="characters to generate")
     parser.add_argument("--device", default="weft")
     arguments = parser.parse_args()

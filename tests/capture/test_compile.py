@@ -303,6 +303,14 @@ def test_overlapping_windows_that_slide_apart():
     assert_replays_like_cpu(program)
 
 
+def test_view_of_a_sliding_argument_as_a_result():
+    def program(device, compile):
+        data, step = batch(device, shape=(20, 2)), compile(lambda x: (x * 2, x.flatten()[1:]))
+        return [step(data[i : i + 4]) for i in range(STEPS)]
+
+    assert_replays_like_cpu(program)
+
+
 def test_gradients_accumulate_and_old_ones_keep_their_values():
     def program(device, compile):
         weight, kept = nn.Parameter(batch(device)), []

@@ -17,14 +17,14 @@ class Product(NamedTuple):
     same_as: int | None = None
     cell: int = -1
     layout: Layout | None = None
-    offset: int = 0
+    offset: int = 0  # for a view of a source, from where that source starts
     requires_grad: bool = False
 
 
 def describe(
-    products: list[torch.Tensor], tensors: list[torch.Tensor], cells: list[Cell]
+    products: list[torch.Tensor], tensors: list[torch.Tensor], cells: list[Cell], starts: list[int]
 ) -> list[Product]:
-    """Appends the cells that are new to `cells`."""
+    """`starts` has the sources' offsets. Appends the cells that are new to `cells`."""
     tensor_numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
     cell_numbers = {cell: number for number, cell in enumerate(cells)}
     described = []
@@ -37,6 +37,8 @@ def describe(
         cell, layout, offset = locate(tensor)
         if cell_numbers.setdefault(cell, len(cells)) == len(cells):
             cells.append(cell)
+        if cell_numbers[cell] < len(starts):
+            offset -= starts[cell_numbers[cell]]
         is_new_leaf = tensor.requires_grad and tensor.is_leaf
         described.append(Product(None, cell_numbers[cell], layout, offset, is_new_leaf))
     return described
@@ -55,6 +57,8 @@ def build(
         cell = cells[number]
         tensor = tensors[number] if number < source_count else owners.get(number)
         is_new = tensor is None
+        if number < source_count:
+            offset += int(tensors[number].storage_offset())
         if tensor is None:
             tensor = owners[number] = tensor_over(cell, cell.layout)
         if not is_new or layout is not cell.layout:

@@ -179,7 +179,8 @@ class Recorder:
 
         cells = [cell for cell, _, _ in self._locations]
         source_count = len(cells)
-        described = products.describe(made, self._tensors, cells)
+        starts = [offset for _, _, offset in self._locations]
+        described = products.describe(made, self._tensors, cells, starts)
         for cell in cells[source_count:]:
             if not cell.is_pending:  # uploaded or uninitialised: have the program make it
                 engine.tape.make_pending(cell)
@@ -190,7 +191,7 @@ class Recorder:
 
         other_cells, inputs, targets = _number_cells(tape, segment, cells, source_count)
         input_of = {number: entry.slot for number, entry in zip(inputs, tape.inputs, strict=True)}
-        self._sources.allow_slides(segment, input_of, {*targets, *(p.cell for p in described)})
+        self._sources.allow_slides(segment, input_of, set(targets), {p.cell for p in described})
 
         stream = rng.default_stream
         if stream.seed != self._stream_start[0]:

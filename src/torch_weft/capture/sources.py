@@ -57,17 +57,20 @@ class Sources:
 
         return traits(self) == traits(other)
 
-    def allow_slides(self, segment: Segment, input_of: dict[int, int], pinned: set[int]) -> None:
+    def allow_slides(
+        self, segment: Segment, input_of: dict[int, int], written: set[int], viewed: set[int]
+    ) -> None:
         """Let read-only views, such as `data[i:i+n]`, start elsewhere in their storage next time.
 
-        `input_of` maps a source to its input slot. The step writes or keeps those in `pinned`.
+        `input_of` maps a source to its input slot. The step's results alias those in `viewed`.
         """
         graph = segment.graph
         self._calls = graph.calls
         for last in set(self._shared_cells):
             group = [i for i, other in enumerate(self._shared_cells) if other == last]
             slot = next((input_of[i] for i in group if i in input_of), None)
-            if last >= self.variable_count or pinned.intersection(group) or slot is None:
+            is_pinned = written.intersection(group) or (len(group) > 1 and last in viewed)
+            if last >= self.variable_count or is_pinned or slot is None:
                 continue
             readers = [s for s, operands in enumerate(graph.operands) if slot in operands]
             if all(graph.calls[s].op is Builtin.READ_VIEW for s in readers):
