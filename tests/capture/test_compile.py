@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_weft
+from tests.capture.outcomes import assert_replays_like_cpu, assert_runs_uncaptured
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::torch_weft.UncapturedWarning")
@@ -28,22 +29,6 @@ def batch(device, seed=0, shape=(4, 3)):
 def network(device):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 5, bias=False), nn.BatchNorm1d(5), nn.Linear(5, 2)).to(device)
-
-
-def assert_replays_like_cpu(program, at_least=3):
-    """`program(device, compile)` runs a loop."""
-    assert_same(program("weft", torch_weft.compile), program("cpu", lambda f: f))
-    assert torch_weft.metrics().replays >= at_least, torch_weft.explain()
-
-
-def assert_runs_uncaptured(program, reason):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        result = program("weft", torch_weft.compile)
-    assert_same(result, program("cpu", lambda f: f))
-    [message] = [str(w.message) for w in caught if w.category is torch_weft.UncapturedWarning]
-    assert reason in message
-    assert any(reason in key for key in torch_weft.metrics().uncaptured)
-    assert torch_weft.metrics().replays == 0
 
 
 OPTIMIZERS = {

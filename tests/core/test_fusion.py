@@ -1,5 +1,6 @@
 """The choices that span several nodes: each shows in the program, and changes no answer."""
 
+import math
 import re
 
 import pytest
@@ -8,9 +9,32 @@ import torch.nn.functional as F
 
 import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same
+from tests.ops.batches import assert_all_match_cpu
 from tests.ops.gradients import assert_cases_match_cpu
 from torch_weft.runtime import fusion
 from torch_weft.runtime.programs import programs
+
+TEMPTATIONS = {
+    "a small guard after a difference": lambda x, y: (1 - x + 1e-8).log(),
+    "the same from a constant tensor": lambda x, y: torch.ones_like(x) - x + 1e-8,
+    "the same through a view": lambda x, y: (x - 1).flatten().add_(1e-8),
+    "rounding by a large sum": lambda x, y: x + 1e8 - 1e8,
+    "two factors": lambda x, y: x * 1e30 * 1e30,
+    "two divisors": lambda x, y: x / y / y,
+    "a softmax and a divisor": lambda x, y: (x * y).softmax(1) / y,
+    "the logarithm of a power": lambda x, y: (x**1.5).log(),
+    "the logarithm of an exponential": lambda x, y: x.exp().log(),
+    "the root of a square": lambda x, y: (x * x).sqrt(),
+    "a sign that NaN does not have": lambda x, y: x.abs() >= 0,
+    "a mask over NaN": lambda x, y: (x > 0) * y,
+    "the same in half precision": lambda x, y: (x > 0).bfloat16() * y.bfloat16(),
+}
+
+
+def test_xla_does_not_rewrite_across_operators(compiled):
+    values = torch.tensor([0, 1, -1, 0.3, 100, 1e-25, 1e25, math.inf, math.nan])
+    cases = {name: (f, values[:, None], values[None]) for name, f in TEMPTATIONS.items()}
+    assert_all_match_cpu(cases, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("keeps_a_term", [False, True])

@@ -1,10 +1,13 @@
 """Where the tape is cut, what is compiled, and what is held meanwhile."""
 
+import gc
 import weakref
 
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
+from jax.extend.core import Jaxpr
 from torch import nn
 
 import torch_weft
@@ -13,7 +16,7 @@ from tests.helpers import assert_matches_cpu, assert_same
 from torch_weft.device.tensors import cell_of
 from torch_weft.graph import loops
 from torch_weft.graph.checker import MalformedGraphError, check_graph
-from torch_weft.runtime import interpreter, launches
+from torch_weft.runtime import compiler, interpreter, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.engine import engine
 
@@ -118,6 +121,21 @@ def test_program_cache_is_bounded(compiled):
         for size in (1, 2, 1, 3, 1, 2):
             (torch.ones(size).to("weft") + 1).cpu()
     assert (compiles(), torch_weft.metrics().cache_hits) == (4, 2)
+
+
+def test_compiling_leaves_few_traces_in_jax_and_spares_the_users_own(compiled, monkeypatch):
+    def jaxprs_after(sizes):
+        for size in sizes:
+            assert (torch.ones(size).to("weft") * 2).sum().item() == 2 * size
+        gc.collect()
+        return sum(type(value) is Jaxpr for value in gc.get_objects())
+
+    traced = []
+    users_own = jax.jit(lambda x: traced.append(x) or x + 1)
+    users_own(1)
+    monkeypatch.setattr(compiler, "_MAX_TRACED_NODES", 1)
+    assert jaxprs_after([101]) >= jaxprs_after([102, 103, 104])
+    assert (users_own(2), len(traced)) == (3, 1)
 
 
 def test_long_loop_without_reads_reuses_one_program():

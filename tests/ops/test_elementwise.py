@@ -127,10 +127,35 @@ def test_values_are_checked_after_their_signature_is_known(mode):
         (x.clone().pow_, -1),
         (x.clone().fill_, 300),
         (lambda value: x.masked_fill(x > 0, value), 300),
+        (lambda value: x.clamp(max=value), 300),
+        (lambda value: x.add(x, alpha=value), -300),
+        (lambda value: F.pad(x, (1, 1), value=value), 300),
+        (lambda value: x.half().masked_fill(x > 0, float(value)), -1e9),
     ]:
         call(1)
+        torch_weft.sync()  # so that the next call is recorded
         with pytest.raises(RuntimeError, match=r"negative integer powers|without overflow"):
             call(bad)
+
+
+def test_overflow_is_refused_in_a_tensor_of_any_size(compiled):
+    x = torch.empty(4097, 4096, dtype=torch.float16, device="weft")
+    with pytest.raises(RuntimeError, match="without overflow"):
+        x.fill_(-1e9)
+
+
+def test_a_large_number_becomes_infinite_where_it_does_on_the_cpu(compiled):
+    def program(device):
+        x = torch.arange(3).half().to(device)
+        x[0] = 1e9
+        return torch.where(x > 1, x, -1e9)
+
+    assert_matches_cpu(program)
+
+
+def test_an_exponent_that_changes(compiled):
+    for exponent in (1.5, 2.0, 0.5, -0.5, 0.0, -1.0):
+        assert_same(MODERATE.to("weft") ** exponent, MODERATE**exponent)
 
 
 def test_assert_async_raises_by_the_next_read(mode):

@@ -5,6 +5,7 @@ Each check runs in a process of its own.
 
 import argparse
 import gc
+import mmap
 import subprocess
 import sys
 import time
@@ -19,9 +20,11 @@ import torch_weft
 
 
 def resident_megabytes():
+    """Less the pages of files, such as the libraries' code, which the kernel drops at will."""
     torch_weft.synchronize()
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+    _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - of_files) * mmap.PAGESIZE / 1e6
 
 
 def assert_flat(step, warm_up, count):

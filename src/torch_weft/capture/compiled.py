@@ -9,19 +9,16 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from torch_weft.capture.ambient import ambient_settings, must_see_operators
 from torch_weft.capture.nests import Unreplayable, split
 from torch_weft.capture.recorder import Incomplete, Recorder, rebinds_tensors
 from torch_weft.capture.recording import Recording
 from torch_weft.capture.replay import MISS, Replay, check_agreement
 from torch_weft.capture.state import StateGuard
 from torch_weft.capture.usage import Usage
-from torch_weft.device.tensors import DEVICE_TYPE
-from torch_weft.internals.capture_names import function_modes, is_intercepted
 from torch_weft.runtime import events
-from torch_weft.runtime.compiler import current_target
 from torch_weft.runtime.engine import engine
 from torch_weft.runtime.metrics import counters
-from torch_weft.runtime.options import options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -63,11 +60,11 @@ class CompiledFunction:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _must_see_operators():
+        if torch.compiler.is_compiling() or must_see_operators(is_pure=self._usage is None):
             return self._function(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         form = split((args, kwargs) if kwargs else args, tensors)
-        signature = (form, _ambient_settings(), *[(t.shape, t.dtype) for t in tensors])
+        signature = (form, ambient_settings(), *[(t.shape, t.dtype) for t in tensors])
         with engine.lock:
             if replays := self._replays.get(signature):
                 if engine.tape.nodes or engine.is_direct:
@@ -164,21 +161,6 @@ def _remember(table: collections.OrderedDict[Any, Any], key: Any, value: Any) ->
     table.move_to_end(key)
     if len(table) > _MAX_SIGNATURES:
         table.popitem(last=False)
-
-
-def _must_see_operators() -> bool:
-    is_debugging = options.mode == "eager" or torch.is_anomaly_enabled()
-    return is_debugging or engine.is_capturing or is_intercepted()
-
-
-def _ambient_settings() -> tuple[Any, ...]:
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE),
-        current_target(),
-        *function_modes(),
-    )
 
 
 def compile(function: F) -> F:

@@ -1,14 +1,16 @@
 """The tensors that a step leaves behind: what it returns, and what it binds to a name."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_weft.capture.nests import Unreplayable
+from torch_weft.capture.state import attachments
 from torch_weft.device.memory import empty, set_storage
 from torch_weft.device.tensors import locate, tensor_over
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.tape import Cell
+from torch_weft.internals.capture_names import base_of
 
 
 class Product(NamedTuple):
@@ -19,6 +21,8 @@ class Product(NamedTuple):
     layout: Layout | None = None
     offset: int = 0  # for a view of a source, from where that source starts
     requires_grad: bool = False
+    is_view: bool = False  # to autograd, so it shares its base's count of writes
+    is_inference: bool = False
 
 
 def describe(
@@ -34,52 +38,50 @@ def describe(
             continue
         if tensor.is_conj() or tensor.is_neg() or type(tensor) is not torch.Tensor:
             raise Unreplayable("it makes a Parameter or a lazily conjugated tensor")
+        if attachments(tensor, vars(tensor)):
+            raise Unreplayable("it gives a new tensor attributes or hooks")
         cell, layout, offset = locate(tensor)
         if cell_numbers.setdefault(cell, len(cells)) == len(cells):
             cells.append(cell)
         if cell_numbers[cell] < len(starts):
             offset -= starts[cell_numbers[cell]]
         is_new_leaf = tensor.requires_grad and tensor.is_leaf
-        described.append(Product(None, cell_numbers[cell], layout, offset, is_new_leaf))
+        flags = is_new_leaf, base_of(tensor) is not None, tensor.is_inference()
+        described.append(Product(None, cell_numbers[cell], layout, offset, *flags))
     return described
 
 
 def build(
     products: list[Product], tensors: list[torch.Tensor], cells: list[Cell]
 ) -> list[torch.Tensor]:
-    source_count = len(tensors)
     made = list(tensors)
-    owners: dict[int, torch.Tensor] = {}
-    for same_as, number, layout, offset, requires_grad in products:
-        if layout is None:
-            made.append(made[same_as])  # type: ignore[index]
-            continue
-        cell = cells[number]
-        tensor = tensors[number] if number < source_count else owners.get(number)
-        is_new = tensor is None
-        if number < source_count:
-            offset += int(tensors[number].storage_offset())
-        if tensor is None:
-            tensor = owners[number] = tensor_over(cell, cell.layout)
-        if not is_new or layout is not cell.layout:
-            storage, view = tensor.untyped_storage(), empty((0,), dtype=layout.dtype)
-            tensor = set_storage(view, storage, offset, layout.shape, layout.strides)
-        made.append(tensor.requires_grad_() if requires_grad else tensor)
-    return made[source_count:]
+    owners = dict(enumerate(tensors))  # by the number of its cell
+    in_inference_mode = torch.is_inference_mode_enabled()
+    for product in products:
+        if product.same_as is not None:
+            made.append(made[product.same_as])
+        elif product.is_inference is in_inference_mode:
+            made.append(_build_one(product, cells[product.cell], owners, len(tensors)))
+        else:
+            with torch.inference_mode(product.is_inference):
+                made.append(_build_one(product, cells[product.cell], owners, len(tensors)))
+    return made[len(tensors) :]
 
 
-def can_backpropagate(tensor: torch.Tensor) -> bool:
-    """False if a backward pass has freed part of the tensor's history, or there is none."""
-    nodes, seen = [tensor.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        try:
-            for name in dir(node):
-                if name.startswith("_saved_"):
-                    getattr(node, name)
-        except RuntimeError:
-            return False
-        nodes += [parent for parent, _ in node.next_functions]
-    return tensor.grad_fn is not None
+def _build_one(
+    product: Product, cell: Cell, owners: dict[int, torch.Tensor], source_count: int
+) -> torch.Tensor:
+    layout: Any = product.layout
+    offset, tensor = product.offset, owners.get(product.cell)
+    is_new = tensor is None
+    if tensor is None:
+        tensor = owners[product.cell] = tensor_over(cell, cell.layout)
+    elif product.cell < source_count:
+        offset += int(tensor.storage_offset())
+    if not is_new or layout is not cell.layout:
+        if product.is_view and layout.dtype == tensor.dtype and not tensor.requires_grad:
+            tensor = tensor.as_strided(layout.shape, layout.strides, offset)
+        else:
+            storage, blank = tensor.untyped_storage(), empty((0,), dtype=layout.dtype)
+            tensor = set_storage(blank, storage, offset, layout.shape, layout.strides)
+    return tensor.requires_grad_() if product.requires_grad else tensor

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_weft.capture import products, state
+from torch_weft.capture.ambient import ambient_settings
+from torch_weft.capture.history import HistoryWatch
 from torch_weft.capture.nests import Unreplayable, is_device_tensor, join, objects_in, split
 from torch_weft.capture.optimizers import OptimizerWatch
 from torch_weft.capture.recording import Recording, number_cells
@@ -57,7 +59,8 @@ class Recorder:
             raise
         engine.begin_capture(self._interrupt)
         try:
-            self._run(args, kwargs)
+            with self._history.watching():
+                self._run(args, kwargs)
             with engine.lock:
                 if self._interruption:
                     raise (Incomplete if self._must_retry else Unreplayable)(self._interruption)
@@ -74,9 +77,12 @@ class Recorder:
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._arguments = _Nest.of((args, kwargs))
         self._tensors = list(self._arguments.tensors)
-        seen = {}
+        seen, names = {}, None
         if self._usage is not None:
-            roots = [("an argument", value) for value in objects_in(self._arguments.form)]
+            names = self._usage.attributes
+            attached = [state.attachments(tensor, names) for tensor in self._tensors]
+            objects = (*objects_in(self._arguments.form), *filter(None, attached))
+            roots = [("an argument", value) for value in objects]
             label = getattr(self._function, "__name__", "self")
             stop_at = frozenset(self._variable_places)
             seen = state.snapshot([(label, self._function), *roots], self._usage, stop_at)
@@ -94,14 +100,19 @@ class Recorder:
         self._tensors += self._fixed
         if any(t.numel() and not t.untyped_storage().nbytes() for t in self._tensors):
             raise Unreplayable("it reaches a tensor whose storage is freed, as under FSDP")
-        self._sources = Sources(self._tensors, variable_count)
+        self._sources = Sources(self._tensors, variable_count, names)
         self._locations = [locate(tensor) for tensor in self._tensors]
-        self._flags = [tensor.requires_grad for tensor in self._tensors]
+        self._sizes = self._storage_sizes()
+        self._history = HistoryWatch(self._tensors)
+        self._settings = ambient_settings()
         self._grads = [self._tensors[index].grad for index in self._sources.leaves]
         with plain_kernels():
             for cell in cells_of(self._tensors):
                 if cell.buffer is None:  # so that it is an input, whatever is written to it later
                     cell.buffer = Buffer(cell.layout, tensor=allocate(cell.layout).zero_())
+
+    def _storage_sizes(self) -> list[int]:
+        return [cell.layout.nbytes for cell, _, _ in self._locations]
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         usage = self._usage
@@ -122,18 +133,17 @@ class Recorder:
 
     def _conclude(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
         watched = self._unchanged_places()
-        if not self._arguments.describes((args, kwargs)):
-            raise Unreplayable("it changes a container among its arguments")
+        self._refuse_other_changes(args, kwargs)
 
         made: list[torch.Tensor] = []
         result_form = split(self.result, made)
         if any(tensor.grad_fn for tensor in made):
-            made = [self._without_history(tensor) for tensor in made]
+            made = [self._history.without_history(tensor) for tensor in made]
             self.result = join(result_form, iter(made))
         rebound = self._rebound_variables(made)
         assigned = self._assigned_attributes(made)
         for tensor in made:
-            self._without_history(tensor)
+            self._history.without_history(tensor)
 
         cells = [cell for cell, _, _ in self._locations]
         source_count = len(cells)
@@ -192,15 +202,16 @@ class Recorder:
             raise Incomplete(f"it rebinds {changed[0].label}")
         return watched
 
-    def _without_history(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.grad_fn is None or any(tensor is source for source in self._tensors):
-            return tensor
-        if products.can_backpropagate(tensor):
-            raise Unreplayable(
-                "its result needs autograd afterwards; compile the whole step with its backward "
-                "pass, or call it under torch.no_grad(), or use torch.compile(backend='weft')"
-            )
-        return tensor.detach()
+    def _refuse_other_changes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._arguments.describes((args, kwargs)):
+            raise Unreplayable("it changes a container among its arguments")
+        if not self._sources.have_same_attachments(self._tensors):
+            raise Unreplayable("it changes the attributes or hooks of an argument")
+        if self._storage_sizes() != self._sizes:
+            raise Unreplayable("it resizes the storage of a tensor that it did not make")
+        if ambient_settings() != self._settings:
+            raise Unreplayable("it leaves the grad mode, autocast or a default changed")
+        self._history.check_sources()
 
     def _rebound_variables(self, made: list[torch.Tensor]) -> list[tuple[int, Any]]:
         rebound = []
@@ -215,8 +226,6 @@ class Recorder:
     def _assigned_attributes(self, made: list[torch.Tensor]) -> list[tuple[int, str, bool]]:
         assigned = []
         for index, tensor in enumerate(self._tensors):
-            if tensor.requires_grad != self._flags[index]:
-                raise Unreplayable("it changes whether a tensor requires a gradient")
             if locate(tensor) != self._locations[index]:
                 assigned.append((index, "data", True))
                 made.append(tensor.detach())

@@ -2,12 +2,13 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
 from torch_weft.capture.nests import Unreplayable, is_device_tensor
+from torch_weft.capture.state import attachments, is_unchanged
 from torch_weft.graph.layout import layout_of
 from torch_weft.graph.nodes import Builtin
 from torch_weft.graph.tape import Cell, Segment
@@ -31,9 +32,15 @@ def _sharing(objects: Sequence[Any]) -> list[int]:
 class Sources:
     """Describes a list of tensors, followed by the gradients that its leaves have."""
 
-    def __init__(self, tensors: list[torch.Tensor], variable_count: int) -> None:
-        """Appends the gradients to `tensors`, whose first `variable_count` differ between calls."""
-        self.variable_count = variable_count
+    def __init__(
+        self, tensors: list[torch.Tensor], variable_count: int, names: Container[str] | None
+    ) -> None:
+        """Appends the gradients to `tensors`, whose first `variable_count` differ between calls.
+
+        The step may read the attributes in `names`. With None it runs no Python, not even hooks.
+        """
+        self.variable_count, self._names = variable_count, names
+        self._attached = self._attachments(tensors)
         self.leaves = [i for i, t in enumerate(tensors) if t.requires_grad and t.is_leaf]
         grads = [tensors[index].grad for index in self.leaves]
         self._has_grad = [grad is not None for grad in grads]
@@ -50,11 +57,19 @@ class Sources:
         self._slides: list[tuple[list[int], list[int]]] = []  # tensors, and the nodes reading them
         self._calls: Sequence[Any] = ()
 
+    def _attachments(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+        if self._names is None:
+            return ()
+        return tuple([attachments(t, self._names) for t in tensors[: self.variable_count]])
+
+    def have_same_attachments(self, tensors: list[torch.Tensor]) -> bool:
+        return is_unchanged(self._attached, self._attachments(tensors))
+
     def resembles(self, other: "Sources") -> bool:
         def traits(sources: Sources) -> tuple[Any, ...]:
             return (sources.leaves, sources._has_grad, sources._layouts, sources._shared_cells)
 
-        return traits(self) == traits(other)
+        return traits(self) == traits(other) and is_unchanged(self._attached, other._attached)
 
     def allow_slides(
         self, segment: Segment, input_of: dict[int, int], written: set[int], viewed: set[int]
@@ -107,7 +122,7 @@ class Sources:
             if has_grad != self._has_grad:
                 return None
             tensors += itertools.compress(grads, has_grad)
-        if not self._check(*tensors):
+        if not (self._check(*tensors) and self.have_same_attachments(tensors)):
             return None
         cells = cells_of(tensors)
         if list(map(_layout_in, cells)) != self._storages:

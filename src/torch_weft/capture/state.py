@@ -1,11 +1,14 @@
 """The Python state that a step can reach, as a list of places and what each held."""
 
 import argparse
+import builtins
 import collections
 import functools
 import operator
 import random
-from collections.abc import Callable, Iterable, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import (
     CellType,
     FunctionType,
@@ -22,11 +25,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torch_weft.capture.nests import VALUE_TYPES, Unreplayable, is_device_tensor
 from torch_weft.capture.usage import Usage, is_infrastructure
-from torch_weft.internals.capture_names import version_of
+from torch_weft.internals.capture_names import TENSOR_HOOKS, version_of
 
 MAX_ITEMS = 4096  # of a longer container, only the length is watched
 MAX_ARRAY_BYTES = 1 << 20  # of a larger array, only a sample is watched
 _NUMBERS = (*VALUE_TYPES, float, complex, np.generic)
+_PLAIN_HOLDERS = (SimpleNamespace, argparse.Namespace, collections.UserDict, threading.local)
 
 
 class Place(NamedTuple):
@@ -85,6 +89,15 @@ def _generator_state(generator: Any, _: None) -> str:
     )
 
 
+def attachments(tensor: torch.Tensor, names: Container[str]) -> tuple[Any, ...]:
+    """The tensor's hooks, and those of its attributes that are in `names`."""
+    found: list[Any] = [item for item in vars(tensor).items() if item[0] in names]
+    for kind in TENSOR_HOOKS:
+        if hooks := getattr(tensor, kind):
+            found += [(kind, hook) for hook in hooks.values()]
+    return tuple(found)
+
+
 def host_randomness() -> Any:
     """The state of the generators that live on the host, whose draws cannot be replayed."""
     legacy: Any = np.random.get_state()
@@ -110,10 +123,12 @@ def snapshot(
     """Every place in reach, by identity. What the places in `stop_at` hold is not entered."""
     seen: dict[Any, Seen] = {}
     entered: set[int] = set()
-    queue = collections.deque((label, Place(operator.getitem, (root,), 0)) for label, root in roots)
+    queue = collections.deque((label, _holding(root)) for label, root in roots)
     for namespace, names in usage.globals.values():
         queue += [
-            (n, Place(operator.getitem, namespace, n)) for n in sorted(names) if n in namespace
+            (name, Place(operator.getitem if name in namespace else dict.get, namespace, name))
+            for name in sorted(names)
+            if name in namespace or name in vars(builtins)  # a new global may hide a builtin
         ]
     while queue:
         label, place = queue.popleft()
@@ -130,7 +145,12 @@ def snapshot(
 
 
 def _places_in(value: Any, label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
-    if isinstance(value, (*_NUMBERS, LRScheduler)) or is_device_tensor(value):
+    if isinstance(value, (*_NUMBERS, LRScheduler)):
+        return
+    if is_device_tensor(value):
+        yield from _attributes(value, label, TENSOR_HOOKS if value.requires_grad else ())
+        yield from _mentioned(vars(value), label, usage)
+        yield f"the attributes of {label}", Place(length, vars(value), None)
         return
     if isinstance(value, np.ndarray) or (
         isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided
@@ -138,8 +158,9 @@ def _places_in(value: Any, label: str, usage: Usage) -> Iterator[tuple[str, Plac
         yield f"the contents of {label}", Place(contents, value, None)
     elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
         yield f"the state of {label}", Place(_generator_state, value, None)
-    elif isinstance(value, set):
+    elif isinstance(value, set | frozenset):
         yield label, Place(_members if len(value) <= MAX_ITEMS else length, value, None)
+        yield from _keys(value, label)
     elif isinstance(value, dict | list | tuple | collections.deque):
         yield from _items(value, label)
     elif isinstance(value, FunctionType):
@@ -148,13 +169,31 @@ def _places_in(value: Any, label: str, usage: Usage) -> Iterator[tuple[str, Plac
                 yield name, Place(getattr, cell, "cell_contents")
             yield from _attributes(value, label, ("__defaults__", "__kwdefaults__"))
     elif isinstance(value, MethodType):
-        yield "self", Place(operator.getitem, (value.__self__,), 0)
-        yield label, Place(operator.getitem, (value.__func__,), 0)
+        yield from (("self", _holding(value.__self__)), (label, _holding(value.__func__)))
+    elif isinstance(value, staticmethod | classmethod):
+        yield label, _holding(value.__func__)
+    elif isinstance(value, property):
+        yield from ((label, _holding(value.fget)), (label, _holding(value.fset)))
+    elif isinstance(value, weakref.ref):
+        yield label, _holding(value())
     elif isinstance(value, functools.partial):
         yield from _attributes(value, label, ("func", "args", "keywords"))
     elif isinstance(value, Iterator) and {"next", "__next__"} & usage.user_names:
         raise Unreplayable(f"it may advance the iterator {label}")
+    if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        yield label, _holding(value.__wrapped__)
     yield from _named_places(value, label, usage)
+
+
+def _holding(value: Any) -> Place:
+    """A place that cannot change: it only leads on to `value`."""
+    return Place(operator.getitem, (value,), 0)
+
+
+def _keys(container: Any, label: str) -> Iterator[tuple[str, Place]]:
+    if len(container) <= MAX_ITEMS:
+        objects = (key for key in container if not isinstance(key, _NUMBERS))
+        yield from ((f"a member of {label}", _holding(key)) for key in objects)
 
 
 def _items(container: Any, label: str) -> Iterator[tuple[str, Place]]:
@@ -163,10 +202,17 @@ def _items(container: Any, label: str) -> Iterator[tuple[str, Place]]:
         for key in container if isinstance(container, dict) else range(len(container)):
             shown = repr(key) if isinstance(key, str | int) else "..."
             yield f"{label}[{shown}]", Place(operator.getitem, container, key)
+    if isinstance(container, dict):
+        yield from _keys(container, label)
 
 
 def _attributes(owner: Any, label: str, names: Iterable[str]) -> Iterator[tuple[str, Place]]:
     return ((f"{label}.{name}", Place(getattr, owner, name)) for name in names)
+
+
+def _mentioned(namespace: Any, label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
+    names = (name for name in namespace if name in usage.attributes)
+    return ((f"{label}.{name}", Place(operator.getitem, namespace, name)) for name in names)
 
 
 def _named_places(value: Any, label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
@@ -176,25 +222,23 @@ def _named_places(value: Any, label: str, usage: Usage) -> Iterator[tuple[str, P
         if is_infrastructure(value.__name__ if isinstance(value, ModuleType) else value.__module__):
             return
     elif is_infrastructure(kind.__module__) and not (
-        kind.__module__.startswith("torch.")
-        or isinstance(value, SimpleNamespace | argparse.Namespace | collections.UserDict)
+        kind.__module__.startswith("torch.") or isinstance(value, _PLAIN_HOLDERS)
     ):
         return
     if isinstance(value, CellType) or kind.__module__.startswith(("torch._", "torch.backends")):
         return
     namespace = getattr(value, "__dict__", {})
-    for name in namespace:
-        if name in usage.attributes or name in ("forward", "__call__"):
-            yield f"{label}.{name}", Place(operator.getitem, namespace, name)
+    yield from _mentioned(namespace, label, usage)
     if isinstance(value, ModuleType | FunctionType):
         return
     classes = value.__mro__[1:] if isinstance(value, type) else kind.__mro__
     if not isinstance(value, type):
-        if namespace:  # a new attribute may hide one of the class
+        yield f"the class of {label}", Place(getattr, value, "__class__")
+        if hasattr(value, "__dict__"):  # a new attribute may hide one of the class
             yield f"the attributes of {label}", Place(length, namespace, None)
         slots = (n for c in classes for n, v in vars(c).items() if type(v) is MemberDescriptorType)
         yield from _attributes(value, label, usage.attributes.intersection(slots))
-    yield from ((c.__name__, Place(operator.getitem, (c,), 0)) for c in classes)
+    yield from ((c.__name__, _holding(c)) for c in classes)
 
 
 class StateGuard:

@@ -32,7 +32,8 @@ class Usage:
 
     def __init__(self) -> None:
         self.code: set[CodeType] = set()
-        self.attributes: set[str] = set()  # every name that the code which ran mentions
+        # Every name that the code which ran has or mentions.
+        self.attributes: set[str] = {"forward", "__call__"}
         self.user_names: set[str] = set()  # likewise, outside PyTorch
         self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self.reads_rates = False  # if so, a learning rate is a constant of the recording
@@ -65,7 +66,7 @@ class Usage:
         if not is_user and not module.startswith("torch."):
             return
         names = {*code.co_names, *(value for value in code.co_consts if type(value) is str)}
-        self.attributes |= names
+        self.attributes |= {code.co_name, *names}
         if is_user:
             self.user_names |= names
             self.reads_rates |= bool(names & _RATE_READERS)

@@ -25,8 +25,9 @@ from torch_weft.runtime.interpreter import fresh_results
 MAX_PROBE_ELEMENTS = 1 << 16
 _MAX_MINIATURE_ELEMENTS = 1 << 18
 _MAX_TRUE_SIZE_ELEMENTS = 1 << 24
+_FITS_ANY_DTYPE = 127
 _ABOUT_DTYPES = re.compile(
-    r"dtype|scalar type|not implemented for|result type|\btensors? type", re.I
+    r"dtype|scalar type|not implemented for|result type|\btensors? type|converted to type", re.I
 )
 
 Layouts = Sequence[Layout | None]
@@ -48,6 +49,29 @@ def infer_outputs(call: Call, rule: Rule, scalars: Sequence[Scalar]) -> tuple[La
     if not rule.overwrites or len(call.inputs) > 1:
         refuse_broadcast_destinations(call)
     return layouts
+
+
+def refuse_overflow(call: Call, rule: Rule, scalars: Sequence[Scalar]) -> None:
+    """Scalars are no part of a signature: ask again about one that a dtype here cannot hold."""
+    for scalar in scalars:
+        if not 0 <= scalar <= _FITS_ANY_DTYPE:
+            low, high = _narrowest_range(call)
+            if not low <= scalar <= high:
+                _ask_again(call, rule, *scalars)
+
+
+@functools.lru_cache(maxsize=1024)
+def _narrowest_range(call: Call) -> tuple[Scalar, Scalar]:
+    dtypes = {layout.dtype for layout in (*call.inputs, *call.outputs) if layout} - {torch.bool}
+    limits: Any = [
+        torch.finfo(d) if d.is_floating_point or d.is_complex else torch.iinfo(d) for d in dtypes
+    ]
+    return max((x.min for x in limits), default=0), min((x.max for x in limits), default=0)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _ask_again(call: Call, rule: Rule, *scalars: Scalar) -> None:
+    infer_outputs(call, rule, scalars)
 
 
 def layouts_from(call: Call, returned: Any) -> tuple[Layout | None, ...]:

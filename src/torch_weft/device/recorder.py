@@ -7,7 +7,7 @@ from weakref import ref
 import torch
 
 from torch_weft.device import direct, rng
-from torch_weft.device.inference import infer_outputs
+from torch_weft.device.inference import infer_outputs, refuse_overflow
 from torch_weft.device.operands import (
     on_device,
     package,
@@ -37,6 +37,7 @@ def _read(cell: Cell, layout: Layout, offset: int, is_ignored: bool) -> int:
 def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
     signatures = Signatures(op, rule)
     scan, lock = signatures.scan, engine.lock
+    converts_scalars, prefers_aten = signatures.converts_scalars, rule.prefers_aten
     is_plain = not (rule.can_fail or rule.is_random)
     is_simple = is_plain and signatures.returns == "one" and not signatures.mutates
     is_in_place = is_plain and signatures.returns == "self" and not rule.overwrites
@@ -57,7 +58,9 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
                 if engine.go_direct():
                     return _run_now(signatures, args, kwargs)
                 call = _new_call(signatures, key, args, kwargs, scalars)
-            if rule.prefers_aten and rule.prefers_aten(args[0]) and engine.leave_to_vendor(op):
+            elif scalars and converts_scalars:
+                refuse_overflow(call, rule, scalars)
+            if prefers_aten and prefers_aten(args[0]) and engine.leave_to_vendor(op):
                 return _run_now(signatures, args, kwargs)
             engine.countdown -= 1
             counters.ops += 1
@@ -147,6 +150,8 @@ def _run_now(signatures: Signatures, args: Sequence[Any], kwargs: Mapping[str, A
             raise
     key, operands, scalars = signatures.scan(args, kwargs, _read)
     call = CALLS.find(key) or _new_call(signatures, key, args, kwargs, scalars)
+    if signatures.converts_scalars:
+        refuse_overflow(call, signatures.rule, scalars)
     counters.ops += 1
     results = _record(call, operands, scalars, args, kwargs)
     engine.flush_directly()

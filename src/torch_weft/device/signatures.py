@@ -40,6 +40,12 @@ class Signatures:
         self._names = [argument.name for argument in arguments]
         self._varying = {argument.name for argument in arguments if _may_vary(argument, rule)}
         self._written = {a.name for a in arguments if is_written(a) or a.name in rule.mutates}
+        # PyTorch converts these to a tensor's dtype, and refuses one that overflows it.
+        self.converts_scalars = any(
+            "number" in str(argument.type)
+            for argument in arguments
+            if argument.name in self._varying
+        )
         self.mutates = bool(self._written)
         # As on CUDA, index tensors may stay on the CPU.
         self.host_arguments = {a.name for a in arguments if str(a.type) == "List[Optional[Tensor]]"}

@@ -23,9 +23,15 @@ class InternTable(Generic[T]):
 
     def add(self, key: Hashable, value: T) -> T:
         if len(self.recent) >= self._capacity:
-            self.recent.clear()
-        self.recent[key] = self._in_use[key] = value
+            self._retire_recent()
+        self.recent[key] = value
         return value
+
+    def _retire_recent(self) -> None:
+        # One by one, so that those which nothing else holds die before the table has grown.
+        for key in list(self.recent):
+            if (value := self.recent.pop(key, None)) is not None:
+                self._in_use[key] = value
 
     def clear(self) -> None:
         self.recent.clear()

@@ -11,6 +11,25 @@ _C: Any = torch._C
 # Replayed writes must count, or autograd would accept a saved tensor that has been overwritten.
 increment_versions = _C._increment_version
 
+# The attributes in which a tensor keeps its hooks: each is None or a dict.
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of, as autograd sees it."""
+    return tensor._base
+
+
+def read_saved_values(node: Any) -> None:
+    """Raises if a backward pass has freed them."""
+    for name in dir(node):
+        if name.startswith("_saved_"):
+            getattr(node, name)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
 
 def version_of(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version

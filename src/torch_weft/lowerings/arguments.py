@@ -6,8 +6,6 @@ from typing import Any
 import torch
 
 from torch_weft.internals.torch_names import OpOverload, plain_kernels
-from torch_weft.lowerings.dtypes import Number
-from torch_weft.lowerings.table import aten
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -22,9 +20,3 @@ def refuse_what_cpu_refuses(
             op(*args, **kwargs, device="cpu")
         else:
             op(torch.empty(2, dtype=self_dtype, device="cpu"), *args, **kwargs)
-
-
-def refuse_overflow(value: Number, dtype: torch.dtype) -> None:
-    fits_any_dtype = type(value) is not complex and 0 <= value <= 127
-    if not fits_any_dtype:
-        refuse_what_cpu_refuses(aten.fill_.Scalar, dtype, value)

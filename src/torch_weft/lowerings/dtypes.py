@@ -60,7 +60,17 @@ def cast(value: Array | Number, dtype: Any) -> Array:
         value = value.real
     if is_float(value.dtype) and not is_inexact(dtype) and dtype.itemsize < 4:
         value = jax.lax.convert_element_type(value, np.int64)  # XLA would saturate
-    return jax.lax.convert_element_type(value, dtype)
+    converted = jax.lax.convert_element_type(value, dtype)
+    # XLA turns a product with a mask into a selection, in which False times NaN is 0.
+    return opaque(converted) if value.dtype == np.bool_ else converted
+
+
+def opaque(value: Array) -> Array:
+    """The same value, which XLA still fuses, but cannot rewrite by the algebra of real numbers."""
+    if not is_float(value.dtype) or value.dtype.itemsize < 2:
+        return value
+    info = jnp.finfo(value.dtype)
+    return jax.lax.reduce_precision(value, info.nexp, info.nmant)
 
 
 def accumulation_dtype(dtype: Any) -> np.dtype:

@@ -14,6 +14,7 @@ import torch
 
 from torch_weft.graph.nodes import Graph, Scalar
 from torch_weft.graph.printer import format_graph
+from torch_weft.internals.cache_names import clear_traces
 from torch_weft.lowerings.context import Target
 from torch_weft.runtime import disk_cache, events
 from torch_weft.runtime.allocator import release_freed_memory
@@ -32,6 +33,7 @@ from torch_weft.runtime.sharding import PartitionedExecutable, over_mesh
 
 _SLOW_COMPILE_SECONDS = 3.0
 _LARGE_GRAPH_NODES = 100
+_MAX_TRACED_NODES = 256
 # By default XLA skips the rounding between bfloat16 operators; PyTorch rounds at every step.
 _COMMON_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {
@@ -45,6 +47,7 @@ _PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_disable_hlo_passes": "cse_barrier_expander",
     },
 }
+_traced_nodes = 0
 
 
 @dataclass(frozen=True)
@@ -164,12 +167,22 @@ def _build(
     with _announced_if_slow(len(graph.calls)), jax_settings():
         lowered = lower_graph(graph, scalars, scalar_inputs, checks, shardings)
         executable = lowered.compile(compiler_options())
+    _bound_traces(len(graph.calls))
     if is_large:
         release_freed_memory()
     counters.compiles += 1
     counters.compile_seconds += time.perf_counter() - start
     disk_cache.store(description, executable, checks)
     return placement.launcher(executable), True
+
+
+def _bound_traces(new_nodes: int) -> None:
+    """JAX keeps the trace of each of its own functions, for every shape, without limit."""
+    global _traced_nodes
+    _traced_nodes += new_nodes
+    if _traced_nodes > _MAX_TRACED_NODES:
+        clear_traces()
+        _traced_nodes = 0
 
 
 @contextlib.contextmanager

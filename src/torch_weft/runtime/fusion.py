@@ -10,7 +10,9 @@ from torch_weft.graph.nodes import Builtin, Call, Graph
 aten = torch.ops.aten
 _MAX_REPEATED_OPERATORS = 3
 _LARGE_PRODUCT = 1 << 27  # multiplications
+_WIDE_FLOATS = (torch.float32, torch.float64)
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, *_CONVOLUTIONS)
 _WITH_CHANNELS_LAST = (
     *_CONVOLUTIONS,
     aten.native_batch_norm.default,
@@ -22,6 +24,7 @@ _WITH_CHANNELS_LAST = (
 class Plan(NamedTuple):
     """Each field holds slots. The function of the same name says why."""
 
+    opaque: set[int]
     channels_last: set[int]
     sums_of_products: dict[int, list[int]]
     cross_entropy_gradients: set[int]
@@ -33,6 +36,7 @@ class Plan(NamedTuple):
     def of(cls, graph: Graph, order: list[int], platform: str) -> "Plan":
         on_cpu = order if platform == "cpu" else []
         return cls(
+            opaque(graph, order),
             channels_last(graph, order),
             sums_of_products(graph, order),
             cross_entropy_gradients(graph, order),
@@ -44,6 +48,23 @@ class Plan(NamedTuple):
 
 def is_elementwise(call: Call) -> bool:
     return not isinstance(call.op, Builtin) and torch.Tag.pointwise in call.op.tags
+
+
+def opaque(graph: Graph, order: list[int]) -> set[int]:
+    """The values whose making an elementwise reader must not see.
+
+    XLA would turn `(1 - p) + 1e-8` into `1 - p`, and `a / b / c` into `a / (b * c)`. It has no such
+    rule for inputs and products, and on a GPU it fuses a product with what it sees follow.
+    """
+    found = set()
+    for slot in order:
+        call = graph.calls[slot]
+        if call.op is Builtin.READ_VIEW and graph.operands[slot][0] not in found:
+            continue
+        if call.op not in _PRODUCTS:
+            outputs = enumerate(call.outputs, slot)
+            found.update(s for s, layout in outputs if layout and layout.dtype in _WIDE_FLOATS)
+    return found
 
 
 def channels_last(graph: Graph, order: list[int]) -> set[int]:
@@ -151,7 +172,7 @@ def sums_of_products(graph: Graph, order: list[int]) -> dict[int, list[int]]:
         call, operands = graph.calls[slot], graph.operands[slot]
         if call.op is aten.mm.default:
             (rows, inner), (_, columns) = (layout.shape for layout in call.inputs)
-            is_wide_float = call.inputs[0].dtype in (torch.float32, torch.float64)
+            is_wide_float = call.inputs[0].dtype in _WIDE_FLOATS
             if is_wide_float and inner * (rows + columns) < rows * columns:
                 terms[slot] = [slot]
         elif call.op in (aten.add.Tensor, aten.add_.Tensor) and not call.scalar_types:

@@ -15,7 +15,7 @@ from torch_weft.graph.nodes import Builtin, Call, Graph, Scalar
 from torch_weft.internals.jax_names import with_weak_type
 from torch_weft.lowerings import memory
 from torch_weft.lowerings.context import Check, Target, lowering_for
-from torch_weft.lowerings.dtypes import cast, numpy_dtype
+from torch_weft.lowerings.dtypes import cast, numpy_dtype, opaque
 from torch_weft.lowerings.ops.losses import cross_entropy_backward
 from torch_weft.lowerings.ops.matmul import product, transposed_product
 from torch_weft.lowerings.table import rule_for
@@ -110,6 +110,9 @@ def evaluate(
     for slot in order:
         call = graph.calls[slot]
         operands = [values[operand] for operand in graph.operands[slot]]
+        if is_elementwise(call):
+            pairs = zip(graph.operands[slot], operands, strict=True)
+            operands = [opaque(x) if operand in plan.opaque else x for operand, x in pairs]
         numbers = [traced_scalars.get((slot, i), value) for i, value in enumerate(scalars[slot])]
         name = f"{call.op} at {call.site}" if call.site else str(call.op)
         with lowering_for(target) as checks, jax.named_scope(name):

@@ -53,7 +53,7 @@ def prelu_backward(grad: Array, x: Array, slope: Array) -> tuple[Array, Array]:
 
 @elementwise(aten.elu)
 def elu(x: Array, alpha: Array, scale: Array, input_scale: Array) -> Array:
-    return jnp.where(x > 0, x * scale, lax.expm1(x * input_scale) * (alpha * scale))
+    return jnp.where(x < 0, lax.expm1(x * input_scale) * (alpha * scale), x * scale)
 
 
 @elementwise(aten.elu_backward, flags=(4,), varying=())

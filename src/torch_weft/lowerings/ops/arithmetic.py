@@ -210,7 +210,12 @@ def power(base: Any, exponent: Any, *, out: Any) -> Array:
         if exponent in (0.5, -0.5):
             return lax.sqrt(base) if exponent == 0.5 else lax.rsqrt(base)
     if is_inexact(dtype):
-        return jnp.power(base, cast(exponent, dtype))
+        result = jnp.power(base, cast(exponent, dtype))
+        if not is_constant(exponent) and exponent.weak_type and out.dtype != np.float16:
+            # A number that changes. The CPU's roots differ from its powers at -0 and -inf.
+            root = jnp.where(exponent > 0, lax.sqrt(base), lax.rsqrt(base))
+            return jnp.where(jnp.abs(exponent) == 0.5, root, result)
+        return result
     base = cast(base, np.uint8) if dtype == np.bool_ else base
     if is_constant(exponent) and exponent >= 0:
         return lax.integer_pow(base, int(exponent))

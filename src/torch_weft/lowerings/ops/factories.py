@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from jax import lax
 
-from torch_weft.lowerings.arguments import refuse_overflow, refuse_what_cpu_refuses
+from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.lowerings.arguments import refuse_what_cpu_refuses
 from torch_weft.lowerings.dtypes import Array, Number, cast, is_complex
 from torch_weft.lowerings.elementwise import divide
 from torch_weft.lowerings.table import ALL, aten, composite, rule
@@ -20,10 +21,13 @@ def fill(x: Array, value: Array | Number) -> Array:
     return jnp.broadcast_to(cast(value, x.dtype), x.shape)
 
 
-@composite(aten.fill.Scalar)
-def check_fill(x: torch.Tensor, value: Number) -> Any:
-    refuse_overflow(value, x.dtype)
-    return NotImplemented
+@composite(aten.scalar_tensor.default)
+def scalar_tensor(value: Number, *, dtype: Any, device: Any, **_: Any) -> torch.Tensor:
+    """As in `where(mask, x, -1e9)`. What `fill_` refuses as too large, the CPU may take as inf."""
+    if dtype in (torch.float16, torch.bfloat16):
+        with plain_kernels():
+            value = torch.scalar_tensor(value, dtype=dtype, device="cpu").item()
+    return torch.empty((), dtype=dtype, device=device).fill_(value)
 
 
 @rule(aten.zero, overwrites=True)

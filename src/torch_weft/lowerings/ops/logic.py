@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from jax import lax
 
-from torch_weft.lowerings.arguments import refuse_overflow
 from torch_weft.lowerings.context import require
-from torch_weft.lowerings.dtypes import Array, Number, cast, is_float
+from torch_weft.lowerings.dtypes import Array, cast, is_float
 from torch_weft.lowerings.elementwise import elementwise
 from torch_weft.lowerings.table import aten, composite, rule
 
@@ -58,12 +57,6 @@ def where(condition: Array, x: Any, y: Any, *, out: Any) -> Array:
 @rule(aten.masked_fill, varying=("value",))
 def masked_fill(x: Array, mask: Array, value: Any) -> Array:
     return jnp.where(mask, cast(value, x.dtype), x)
-
-
-@composite(aten.masked_fill.Scalar)
-def check_masked_fill(x: torch.Tensor, mask: torch.Tensor, value: Number) -> Any:
-    refuse_overflow(value, x.dtype)
-    return NotImplemented
 
 
 @composite(aten.masked_fill.Tensor)
