@@ -37,6 +37,17 @@ def test_xla_does_not_rewrite_across_operators(compiled):
     assert_all_match_cpu(cases, rtol=1e-5, atol=0)
 
 
+def test_a_long_sum_does_not_change_what_it_adds_up(compiled):
+    rows = torch.tensor([0.3, -80, 1e5, math.nan])[:, None].repeat(1, 2048)
+    terms = {
+        "relu": torch.relu,
+        "the same in place": lambda x: x.clone().clamp_(max=1),
+        "rounded": lambda x: x.bfloat16().float(),
+        "gelu": F.gelu,
+    }
+    assert_all_match_cpu({n: (lambda x, f=f: f(x).sum(1), rows) for n, f in terms.items()})
+
+
 @pytest.mark.parametrize("keeps_a_term", [False, True])
 def test_weight_gradients_of_a_loop_become_one_product(keeps_a_term, compiled):
     def program(device):

@@ -275,3 +275,14 @@ def test_import_after_a_backward_pass_and_options_from_the_environment():
         """,
         WEFT_MODE="compiled",
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float16, torch.float8_e5m2])
+def test_a_write_in_another_dtype_keeps_the_other_bytes(dtype, mode):
+    def program(device):
+        pool = torch.tensor([255, 255, 129, 127, 7, 9, 125, 254], dtype=torch.uint8).to(device)
+        pool.view(dtype)[2:3] = torch.ones(1, dtype=dtype)
+        return pool
+
+    for _ in range(2):
+        assert_matches_cpu(program)

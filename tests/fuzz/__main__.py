@@ -16,7 +16,7 @@ from tests.fuzz.programs import ARGUMENTS, INSTRUCTIONS, check_repeats, check_th
 from tests.helpers import MODES
 
 # Each compile costs as much as thirty programs that need none.
-WAYS = ["xla-interpreter", *["compiled", "compile"] * 2, *["eager"] * 35, *["auto"] * 160]
+WAYS = ["xla-interpreter", *["compiled", "compile", "mixed"] * 2, *["eager"] * 33, *["auto"] * 160]
 NAMES = [*INSTRUCTIONS, *["write"] * 3, "narrow", "rearrange", "compute"]
 
 
@@ -30,16 +30,17 @@ def program_for(seed):
 
 def check_seed(seed, way=None):
     way = way or WAYS[seed % len(WAYS)]
+    options = {"mode": "auto", "interpreter": "auto"} | MODES.get(way, {})
     with (
-        torch_weft.configure(strict=True, check_graphs=True, **MODES.get(way, {})),
+        torch_weft.configure(strict=True, check_graphs=True, **options),
         warnings.catch_warnings(action="ignore", category=torch_weft.RecompileWarning),
     ):
         if way == "compile":
             check_through_compile(program_for(seed))
         else:
             # In auto mode, the first run meets new shapes and runs at once; the second is recorded.
-            variations = {"auto": (0, 1), "compiled": (0, 1, 2)}.get(way, (0,))
-            check_repeats(program_for(seed), variations)
+            variations = {"auto": 2, "mixed": 2, "compiled": 3}.get(way, 1)
+            check_repeats(program_for(seed), range(variations), switches=way == "mixed")
     return way
 
 

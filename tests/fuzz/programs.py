@@ -4,12 +4,14 @@ interprets in the light of the pool, so any list of instructions is a program.
 Values stay small whole numbers or wrap, so the devices must agree exactly.
 """
 
+import copy
 import itertools
 import warnings
 
 import torch
 
 import torch_weft
+from tests.helpers import MODES
 
 INSTRUCTIONS = {}
 ARGUMENTS = 5
@@ -23,10 +25,14 @@ def instruction(function):
 
 
 class Pool:
-    """`variation` changes the scalars and offsets of a program, and nothing else."""
+    """`variation` changes the scalars and offsets of a program, and nothing else.
 
-    def __init__(self, device, variation=0, tensors=None):
-        self.device, self.variation = device, variation
+    With `switches`, the program also changes the device's mode, so that each speed meets the
+    buffers that the others leave.
+    """
+
+    def __init__(self, device, variation=0, tensors=None, switches=False):
+        self.device, self.variation, self.switches = device, variation, switches
         self.tensors = list(
             tensors or [self.fresh((4, 6), DTYPES[0]), self.fresh((2, 3, 4), DTYPES[2])]
         )
@@ -49,6 +55,9 @@ class Pool:
 
     def run(self, program):
         for name, *arguments in program:
+            if self.switches and self.device == "weft" and sum(arguments) % 3 == 0:
+                mode = list(MODES.values())[arguments[0] % len(MODES)]
+                torch_weft.configure(**{"interpreter": "auto"} | mode)
             try:
                 INSTRUCTIONS[name](self, *arguments)
             except (RuntimeError, IndexError) as error:
@@ -195,6 +204,37 @@ def write(pool, a, b, c, d, e):
 
 
 @instruction
+def write_as_bool(pool, a, b, *_):
+    x = pool.pick(a)
+    if x.dtype == torch.uint8:
+        x.view(torch.bool).fill_(b % 2)
+
+
+@instruction
+def index(pool, a, b, c, d, e):
+    x = pool.pick(a)
+    if x.ndim and len(x) and not overlaps_itself(x):
+        rows = (torch.arange(1 + b % len(x)) + c + pool.variation) % len(x)
+        on_device = rows.to(pool.device)
+        uses = (
+            lambda: pool.add(x[rows]),
+            lambda: x.index_fill_(0, on_device, pool.scalar(e) % 3),
+            lambda: x.index_add_(0, on_device, x[on_device].clamp(0, 9)),
+            lambda: x.index_put_((rows,), x[on_device].flip(0)),
+            lambda: x.masked_fill_(x > pool.scalar(e) % 3, 1),
+            lambda: pool.add(x[x > 0]),
+        )
+        uses[d % len(uses)]()
+        rows.zero_()  # the device must have taken a copy
+
+
+@instruction
+def duplicate(pool, a, b, *_):
+    for tensor in copy.deepcopy([pool.pick(a).detach(), pool.pick(b).detach()]):
+        pool.add(tensor)
+
+
+@instruction
 def rebind(pool, a, b, c, *_):
     x, source = pool.pick(a), pool.pick(b)
     if x.dtype == source.dtype and x is not source:
@@ -245,9 +285,10 @@ def assert_agrees(on_weft, on_cpu):
         assert got == wanted, f"weft has {got}, the CPU {wanted}"
 
 
-def check_repeats(program, variations):
+def check_repeats(program, variations, switches=False):
     for variation in variations:
-        assert_agrees(*(Pool(device, variation).run(program) for device in ("weft", "cpu")))
+        pools = (Pool(device, variation, switches=switches) for device in ("weft", "cpu"))
+        assert_agrees(*(pool.run(program) for pool in pools))
 
 
 def check_through_compile(program, calls=5):

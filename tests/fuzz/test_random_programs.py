@@ -23,4 +23,4 @@ def test_state_machine(mode):
 
 def test_seeded_programs():
     ways = {check_seed(seed) for seed in range(200)}
-    assert ways == {"auto", "eager", "compiled", "compile", "xla-interpreter"}
+    assert ways == {"auto", "eager", "compiled", "compile", "mixed", "xla-interpreter"}

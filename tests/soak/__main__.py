@@ -66,9 +66,11 @@ def training():
 
 
 def _distinct_graph(index):
-    x = torch.ones(index + 1).to("weft")
+    # Scattered, so that the warm-up has the larger sizes too: their programs are larger.
+    size = 1 + index * 2003 % 5503
+    x = torch.ones(size).to("weft")
     for _ in range(2):  # in auto mode, once direct and once interpreted
-        assert (x * 2).sum().item() == 2 * (index + 1)
+        assert (x * 2).sum().item() == 2 * size
 
 
 def graphs():

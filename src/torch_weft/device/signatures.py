@@ -16,7 +16,7 @@ from torch_weft.lowerings.schemas import is_written, returns_self
 from torch_weft.lowerings.table import ALL, Rule
 from torch_weft.runtime.interpreter import has_torch_kernel
 
-CALLS: InternTable[Call] = InternTable(capacity=8192)
+CALLS: InternTable[Call] = InternTable(capacity=4096)
 _INT64 = range(-(1 << 63), 1 << 63)
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _known_layouts = LAYOUTS.recent

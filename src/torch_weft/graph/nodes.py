@@ -78,7 +78,7 @@ Node = tuple[Call, tuple[int, ...], tuple[Scalar, ...]]  # the call, its operand
 
 NEXT_OUTPUT: Node = (Call(Builtin.NEXT_OUTPUT, (), ()), (), ())
 
-_builtin_calls: InternTable[Call] = InternTable(capacity=4096)
+_builtin_calls: InternTable[Call] = InternTable(capacity=2048)
 
 
 def builtin_call(op: Builtin, inputs: tuple[Layout, ...], output: Layout, *args: Hashable) -> Call:

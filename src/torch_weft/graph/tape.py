@@ -48,6 +48,13 @@ class Segment(NamedTuple):
     sites: dict[int, str]
 
 
+def _carrier(storage: torch.dtype, view: torch.dtype) -> torch.dtype:
+    """The dtype in which to write a view. Through bool and narrow floats, XLA changes bytes."""
+    if view is storage or view.itemsize > 2:
+        return view
+    return torch.uint8 if view.itemsize == 1 else torch.int16
+
+
 class Tape:
     """The work recorded since the last cut."""
 
@@ -94,7 +101,7 @@ class Tape:
         if view.is_dense and view.nbytes == cell.layout.nbytes:
             self.assign(cell, view, value)
         elif view.numel:
-            storage, slot = self._contents_as(cell, view.dtype)
+            storage, slot = self._contents_as(cell, _carrier(cell.layout.dtype, view.dtype))
             slot = self.push(write_call(storage, view, offset), (slot, value), offset)
             if storage.nbytes != cell.layout.nbytes:  # padded to a whole number of elements
                 storage, slot = self._bitcast(storage, slot, torch.uint8, cell.layout.nbytes)

@@ -69,7 +69,7 @@ def elementwise(
                 **{k: convert(v) if _is_numeric(v) else v for k, v in kwargs.items()},
             )
 
-        rule(*ops, **{"varying": (ALL,), **properties})(lower)
+        rule(*ops, **{"varying": (ALL,), "is_pointwise": True, **properties})(lower)
         return function
 
     return register

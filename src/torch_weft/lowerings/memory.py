@@ -41,6 +41,8 @@ def write_view(
     offset: Number,
 ) -> Array:
     memory = to_physical(contents, storage)
+    if new.dtype != memory.dtype:
+        new = lax.bitcast_convert_type(_as_real(new), memory.dtype)
     if window is None:
         memory = memory.ravel().at[_addresses(view, offset)].set(new, mode="promise_in_bounds")
         return to_logical(memory.reshape(storage.physical_shape), storage)

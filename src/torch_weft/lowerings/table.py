@@ -36,6 +36,7 @@ class Rule:
     can_fail     `lower` may call `require`.
     mutates      The arguments that the operator writes to, if its schema does not say so.
     overwrites   The old contents of `self` do not matter.
+    is_pointwise Each result depends on the operands at its own place. By default, PyTorch's tag.
     is_random    `lower` gets `stream`, a position in the random stream.
     torch_kernel A random operator in PyTorch's terms, drawing the same numbers as `lower`.
     infer        Replaces PyTorch's meta kernel, on meta tensors.
@@ -48,6 +49,7 @@ class Rule:
     can_fail: bool = False
     mutates: tuple[str, ...] = ()
     overwrites: bool = False
+    is_pointwise: bool = False
     is_random: bool = False
     torch_kernel: Callable[..., Any] | None = None
     infer: Callable[..., Any] | None = None
@@ -96,7 +98,8 @@ def rule(*ops: OpOverload | OpOverloadPacket, **properties: Any) -> Callable[[F]
 
     def register(lower: F) -> F:
         for op in _expand(ops):
-            _register(RULES, op, Rule(lower, **properties))
+            tagged = {"is_pointwise": torch.Tag.pointwise in op.tags}
+            _register(RULES, op, Rule(lower, **tagged | properties))
             if not RULES[op].probe:
                 _never_probe(op)
             _FUNCTIONAL_FORMS.update(dict.fromkeys(schemas.in_place_forms(op), op))

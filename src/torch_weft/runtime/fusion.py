@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 
 from torch_weft.graph.nodes import Builtin, Call, Graph
+from torch_weft.lowerings.table import aten, rule_for
 
-aten = torch.ops.aten
 _MAX_REPEATED_OPERATORS = 3
 _LARGE_PRODUCT = 1 << 27  # multiplications
 _WIDE_FLOATS = (torch.float32, torch.float64)
+_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.abs, aten.pow, aten.clone)
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, *_CONVOLUTIONS)
 _WITH_CHANNELS_LAST = (
@@ -24,7 +25,8 @@ _WITH_CHANNELS_LAST = (
 class Plan(NamedTuple):
     """Each field holds slots. The function of the same name says why."""
 
-    opaque: set[int]
+    opaque_when_made: set[int]
+    opaque_when_read: set[int]
     channels_last: set[int]
     sums_of_products: dict[int, list[int]]
     cross_entropy_gradients: set[int]
@@ -35,8 +37,10 @@ class Plan(NamedTuple):
     @classmethod
     def of(cls, graph: Graph, order: list[int], platform: str) -> "Plan":
         on_cpu = order if platform == "cpu" else []
+        opaque = opaque_when_made(graph, on_cpu)
         return cls(
-            opaque(graph, order),
+            opaque,
+            opaque_when_read(graph, order, opaque),
             channels_last(graph, order),
             sums_of_products(graph, order),
             cross_entropy_gradients(graph, order),
@@ -47,10 +51,25 @@ class Plan(NamedTuple):
 
 
 def is_elementwise(call: Call) -> bool:
-    return not isinstance(call.op, Builtin) and torch.Tag.pointwise in call.op.tags
+    return not isinstance(call.op, Builtin) and rule_for(call.op).is_pointwise
 
 
-def opaque(graph: Graph, order: list[int]) -> set[int]:
+def opaque_when_made(graph: Graph, order: list[int]) -> set[int]:
+    """The elementwise results that a sum must not take over from XLA's own code.
+
+    YNNPACK would compute them on the way, and its maximum drops NaN, its casts skip rounding, and
+    its functions are other approximations. Only its plain arithmetic is the same.
+    """
+    return {
+        slot
+        for slot in order
+        if is_elementwise(call := graph.calls[slot])
+        and (result := call.outputs[0])
+        and not (result.dtype in _WIDE_FLOATS and call.op.overloadpacket in _ARITHMETIC)
+    }
+
+
+def opaque_when_read(graph: Graph, order: list[int], already: set[int]) -> set[int]:
     """The values whose making an elementwise reader must not see.
 
     XLA would turn `(1 - p) + 1e-8` into `1 - p`, and `a / b / c` into `a / (b * c)`. It has no such
@@ -59,9 +78,8 @@ def opaque(graph: Graph, order: list[int]) -> set[int]:
     found = set()
     for slot in order:
         call = graph.calls[slot]
-        if call.op is Builtin.READ_VIEW and graph.operands[slot][0] not in found:
-            continue
-        if call.op not in _PRODUCTS:
+        is_plain_view = call.op is Builtin.READ_VIEW and graph.operands[slot][0] not in found
+        if not (is_plain_view or slot in already or call.op in _PRODUCTS):
             outputs = enumerate(call.outputs, slot)
             found.update(s for s, layout in outputs if layout and layout.dtype in _WIDE_FLOATS)
     return found

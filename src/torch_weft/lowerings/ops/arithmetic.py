@@ -58,7 +58,7 @@ def sub(x: Any, y: Any, alpha: Number, *, out: Any) -> Array:
     return jnp.subtract(*_with_alpha(x, y, alpha, out))
 
 
-@rule(aten.rsub, varying=(ALL,))
+@rule(aten.rsub, varying=(ALL,), is_pointwise=True)
 def rsub(x: Any, y: Any, alpha: Number, *, out: Any) -> Array:
     return sub(y, x, alpha, out=out)
 

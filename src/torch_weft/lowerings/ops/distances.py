@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from torch_weft.lowerings.dtypes import Array
+from torch_weft.lowerings.ops.reductions import keeping_nan
 from torch_weft.lowerings.table import aten, rule
 
 
@@ -19,9 +20,9 @@ def _differences(a: Array, b: Array) -> Array:
 def cdist(a: Array, b: Array, p: float, compute_mode: int | None = None) -> Array:
     gaps = jnp.abs(_differences(a, b))
     if p == 0:
-        return jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
+        return jnp.sign(gaps).sum(-1)
     if p == math.inf:
-        return gaps.max(-1, initial=0)
+        return keeping_nan(jnp.max, gaps, -1, False, initial=0)
     return jnp.sqrt((gaps * gaps).sum(-1)) if p == 2 else (gaps**p).sum(-1) ** (1 / p)
 
 

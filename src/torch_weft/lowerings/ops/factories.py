@@ -40,7 +40,7 @@ def copy(x: Array, source: Array) -> Array:
     return jnp.broadcast_to(cast(source, x.dtype), x.shape)
 
 
-@rule(aten.clone, aten._to_copy)
+@rule(aten.clone, aten._to_copy, is_pointwise=True)
 def convert(x: Array) -> Array:
     return x  # every result is cast to its recorded dtype
 
