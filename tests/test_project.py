@@ -91,6 +91,9 @@ def test_gpt_example_refuses_bad_text(content, message, tmp_path, monkeypatch, c
     assert message in capsys.readouterr().err
 
 
-def test_import_names_what_a_version_lacks():
-    result = run_python("import torch; del torch._C._acc; import torch_weft", check=False)
-    assert re.search(r"ImportError: torch-weft cannot run on torch .*_acc", result.stderr)
+@pytest.mark.parametrize("name", ["torch._C._acc", "jax.lax.erf_inv"])
+def test_import_names_what_a_version_lacks(name):
+    result = run_python(f"import jax, torch; del {name}; import torch_weft", check=False)
+    last_line = result.stderr.splitlines()[-1]
+    assert last_line.startswith("ImportError: torch-weft cannot run on torch")
+    assert name.rpartition(".")[2] in last_line

@@ -19,6 +19,7 @@ from torch_weft.api import (
     to_host,
 )
 from torch_weft.capture import dynamo as _dynamo
+from torch_weft.capture import optimizers as _optimizers
 from torch_weft.capture.compiled import UncapturedWarning, compile
 from torch_weft.capture.export import export
 from torch_weft.capture.export_format import ExportedModel, ExportError, load_exported
@@ -58,6 +59,7 @@ __all__ = [
 
 _register()
 _dynamo.install()
+_optimizers.install()
 _process_group.register()
 
 

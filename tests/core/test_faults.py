@@ -160,6 +160,47 @@ def test_interrupt_at_every_line_of_a_step(mode):
     assert 50 < stop < 9999
 
 
+@pytest.mark.parametrize("wrapper", ["plain", "compile"])
+def test_signals_at_any_moment_of_training(wrapper):
+    """Real ones, which also land inside autograd's C++, where a raised error would abort."""
+    source = """
+        import random, signal, sys, warnings, torch, torch_weft
+        warnings.simplefilter("ignore")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        weight = torch.ones(4).to("weft").requires_grad_()
+        optimizer = torch.optim.SGD([weight], lr=0.5)
+
+        def step(x):
+            optimizer.zero_grad()
+            sum((weight * x).sum() for _ in range(8)).backward()
+            optimizer.step()
+
+        run = torch_weft.compile(step) if sys.argv[1] == "compile" else step
+        x = torch.ones(4).to("weft")
+        step(x)
+        for attempt in range(200):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3), 0.5)
+                while True:
+                    run(x)
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            torch.set_grad_enabled(True)  # as on the CPU, a signal can land in a context's exit
+            before = weight.detach().cpu()
+            step(x)
+            assert torch.equal(weight.detach().cpu(), before - 4)
+        print("survived")
+        """
+    assert run_python(source, wrapper).stdout == "survived\n"
+
+
+def test_a_handler_that_a_hook_sets_stays():
+    x = values().requires_grad_()
+    x.register_hook(lambda _: signal.signal(signal.SIGINT, signal.SIG_IGN) and None)
+    x.sum().backward()
+    assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+
+
 def test_exception_in_a_hook(mode):
     unrelated, x = values() * 2, values().requires_grad_()
     y = x * 3

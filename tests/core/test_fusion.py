@@ -45,7 +45,10 @@ def test_a_long_sum_does_not_change_what_it_adds_up(compiled):
         "rounded": lambda x: x.bfloat16().float(),
         "gelu": F.gelu,
     }
-    assert_all_match_cpu({n: (lambda x, f=f: f(x).sum(1), rows) for n, f in terms.items()})
+    cases = {name: (lambda x, f=f: f(x).sum(1), rows) for name, f in terms.items()}
+    rows = torch.ones(8, 2048).index_fill_(1, torch.tensor(5), math.nan)
+    cases |= {f"cdist {p}": (lambda x, p=p: torch.cdist(x, -x, p), rows) for p in (0, math.inf)}
+    assert_all_match_cpu(cases | {"pdist": (lambda x: torch.pdist(x, math.inf), rows)})
 
 
 @pytest.mark.parametrize("keeps_a_term", [False, True])

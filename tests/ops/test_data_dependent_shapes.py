@@ -38,3 +38,14 @@ def test_nan_and_signed_zero(compiled):
         return x.unique(return_counts=True), x.nonzero()
 
     assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_a_mask_that_selects_few_elements(count, mode):
+    x = (torch.arange(6) < count).view(2, 3) * 2
+    for call in (CALLS["nonzero"], CALLS["mask"]):
+        assert_same(call(x.to("weft")), call(x))
+
+
+def test_unique_columns_have_the_strides_of_the_cpu():
+    assert MATRIX.to("weft").unique(dim=1).stride() == MATRIX.unique(dim=1).stride()

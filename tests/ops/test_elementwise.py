@@ -230,3 +230,7 @@ def test_scalars_that_became_inputs():
     }
     with torch_weft.configure(mode="auto", interpreter="xla", strict=True):
         assert_all_match_cpu(cases)
+
+
+def test_nothing_divided_by_zero_is_no_error(compiled):
+    assert_matches_cpu(lambda device: torch.ones(0, 2, dtype=torch.int64, device=device) % 0)

@@ -43,6 +43,8 @@ class _Pause:
 class CompiledFunction:
     """With `is_pure`, the function is trusted to depend on its arguments alone."""
 
+    _is_learning = False  # not a lock, which would keep the object from being copied
+
     def __init__(self, function: Callable[..., Any], is_pure: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
@@ -73,6 +75,15 @@ class CompiledFunction:
                     if (result := replay.run(tensors)) is not MISS:
                         self._fruitless = 0
                         return result
+        if self._is_learning:  # in another thread, or in a call further up this stack
+            return self._function(*args, **kwargs)
+        try:
+            self._is_learning = True
+            return self._learn(signature, args, kwargs)
+        finally:
+            self._is_learning = False
+
+    def _learn(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_warm:
             return self._warm_up(args, kwargs)
         for pause in (self._pauses.get(signature), self._pauses.get(_EVERY_SIGNATURE)):
@@ -114,8 +125,9 @@ class CompiledFunction:
             if draft is None or recorder.saw_new_code:
                 drafts = [recording, *drafts[: _MAX_VARIANTS - 1]]
             else:
-                check_agreement(draft, recording)
-                self._keep(signature, draft, recording)
+                with engine.lock:
+                    check_agreement(draft, recording)
+                    self._keep(signature, draft, recording)
             _remember(self._drafts, signature, drafts)
         except Incomplete as lesson:
             reason = str(lesson)
@@ -153,7 +165,7 @@ class CompiledFunction:
             self._has_warned = True
             name = getattr(self._function, "__name__", type(self._function).__name__)
             message = f"weft runs {name} without replay: {reason}"
-            warnings.warn(message, UncapturedWarning, stacklevel=4)
+            warnings.warn(message, UncapturedWarning, stacklevel=5)
 
 
 def _remember(table: collections.OrderedDict[Any, Any], key: Any, value: Any) -> None:

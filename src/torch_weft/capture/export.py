@@ -76,17 +76,18 @@ class _Exporter:
     def record(self, examples: Tensors) -> Program:
         """A program for exactly these shapes. The model runs as in any other call, but lazily."""
         inputs = [_own_copy(example) for example in examples]
-        engine.synchronize()
-        self._name_the_state()
-        tape, cells = engine.tape, [cell_of(tensor) for tensor in inputs]
-        engine.on_forced_cut = _refuse_cut
         try:
+            with engine.lock:
+                engine.synchronize()
+                self._name_the_state()
+                engine.begin_capture(_refuse_cut)
+            tape, cells = engine.tape, [cell_of(tensor) for tensor in inputs]
             slots = [tape.contents(cell) for cell in cells]
             outputs = [_own_copy(output) for output in self._call(*inputs)]
             ends = tuple(tape.contents(cell_of(output)) for output in outputs)
             graph, scalars, *_ = tape.segment([])
         finally:
-            engine.on_forced_cut, engine.countdown = None, 0
+            engine.end_capture(_refuse_cut)
         state = [entry for entry in tape.inputs if entry.slot not in slots]
         writes = _undo_writes(state)
         graph = graph._replace(outputs=(*ends, *writes))

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from torch_weft.capture.state import Place, contents
 from torch_weft.device.tensors import DEVICE
 from torch_weft.internals.capture_names import version_of
 from torch_weft.runtime.engine import engine
+from torch_weft.runtime.interrupts import uninterrupted
 
 # What a replay does on the host, in order; the result is the scalar of the node at the slot.
 Effect = tuple[int | None, Callable[[], Any]]
@@ -51,27 +53,38 @@ class StepCounts:
         return count
 
 
+class _ThisThread(threading.local):
+    watch: "OptimizerWatch | None" = None
+
+
+_this_thread = _ThisThread()
+
+
 class OptimizerWatch:
     def __init__(self, lift_rates: bool) -> None:
         self.effects: list[Effect] = []
         self.handled: set[Any] = set()  # the places that a replay need not guard
-        self.has_lifted_rate = False  # during a step
+        self._has_lifted_rate = False  # during a step
         self._lift_rates = lift_rates
         self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with (
-            register_optimizer_step_pre_hook(self._before_step),
-            register_optimizer_step_post_hook(self._after_step),
-            self._undo,
-        ):
+        outer = _this_thread.watch
+        try:
+            _this_thread.watch = self
             yield
+        finally:
+            _this_thread.watch = outer
+            self.after_step()
+
+    def has_lifted_rate_here(self) -> bool:
+        return self._has_lifted_rate and _this_thread.watch is self
 
     def on_schedule(self, scheduler: Any, *arguments: Any) -> None:
         self.effects.append((None, functools.partial(scheduler.step, *arguments)))
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         # A subclass may compute anything from these values, in Python.
         if not type(optimizer).step.__module__.startswith("torch.optim") or not engine.is_capturing:
             return
@@ -89,9 +102,10 @@ class OptimizerWatch:
                 continue
             self._swap(group, "foreach", False)
 
-    def _after_step(self, *_: Any) -> None:
-        self._undo.close()
-        self.has_lifted_rate = False
+    def after_step(self) -> None:
+        with uninterrupted():
+            self._undo.close()
+        self._has_lifted_rate = False
 
     def _swap(self, mapping: dict[str, Any], key: str, value: Any) -> None:
         self._undo.callback(mapping.__setitem__, key, mapping.get(key))
@@ -105,7 +119,7 @@ class OptimizerWatch:
     def _lift_rate(self, group: dict[str, Any], requires_grad: bool = False) -> None:
         if self._lift_rates and not isinstance(group["lr"], torch.Tensor):
             self.handled.add(Place(operator.getitem, group, "lr").identity)
-            self.has_lifted_rate = True
+            self._has_lifted_rate = True
             rate = self._scalar(group["lr"], lambda: float(group["lr"]))
             self._swap(group, "lr", rate.requires_grad_(requires_grad))
 
@@ -131,3 +145,18 @@ class OptimizerWatch:
             counts.add(count)
             count += 1
             self.handled.add(Place(contents, count, None).identity)
+
+
+def install() -> None:
+    """For good: PyTorch's tables of hooks may not change while another thread is in a step."""
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        if _this_thread.watch is not None:
+            _this_thread.watch.before_step(optimizer)
+
+    def after_step(*_: Any) -> None:
+        if _this_thread.watch is not None:
+            _this_thread.watch.after_step()
+
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)

@@ -51,14 +51,8 @@ class Recorder:
         self.result: Any = None
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-        engine.cut("a compiled function was called")
         try:
-            self._prepare(args, kwargs)
-        except Unreplayable:
-            self.result = self._function(*args, **kwargs)
-            raise
-        engine.begin_capture(self._interrupt)
-        try:
+            self._begin(args, kwargs)
             with self._history.watching():
                 self._run(args, kwargs)
             with engine.lock:
@@ -66,13 +60,23 @@ class Recorder:
                     raise (Incomplete if self._must_retry else Unreplayable)(self._interruption)
                 return self._conclude(args, kwargs)
         finally:
-            engine.end_capture()
+            engine.end_capture(self._interrupt)
+
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            with engine.lock:
+                engine.cut("a compiled function was called")
+                self._prepare(args, kwargs)
+                engine.begin_capture(self._interrupt)
+        except Unreplayable:
+            self.result = self._function(*args, **kwargs)
+            raise
 
     def _interrupt(self, reason: str) -> None:
         self._interruption = self._interruption or reason
-        if self._usage is not None and self._optimizers.has_lifted_rate:
+        if self._usage is not None and self._optimizers.has_lifted_rate_here():
             self._usage.reads_rates = self._must_retry = True
-        engine.end_capture()
+        engine.end_capture(self._interrupt)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._arguments = _Nest.of((args, kwargs))
@@ -105,6 +109,7 @@ class Recorder:
         self._sizes = self._storage_sizes()
         self._history = HistoryWatch(self._tensors)
         self._settings = ambient_settings()
+        self._stream_start = (rng.default_stream.seed, rng.default_stream.offset)
         self._grads = [self._tensors[index].grad for index in self._sources.leaves]
         with plain_kernels():
             for cell in cells_of(self._tensors):
@@ -116,7 +121,6 @@ class Recorder:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         usage = self._usage
-        self._stream_start = (rng.default_stream.seed, rng.default_stream.offset)
         if usage is None:
             self.result = self._function(*args, **kwargs)
             return

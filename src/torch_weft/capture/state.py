@@ -134,7 +134,7 @@ def snapshot(
         label, place = queue.popleft()
         try:
             value = place.read(place.owner, place.key)
-        except (AttributeError, ValueError):  # an empty slot or closure cell
+        except (LookupError, AttributeError, ValueError):  # such as an empty slot or closure cell
             continue
         if type(place.owner) is not tuple or is_device_tensor(value):
             seen[place.identity] = Seen(place, value, label)
@@ -192,14 +192,14 @@ def _holding(value: Any) -> Place:
 
 def _keys(container: Any, label: str) -> Iterator[tuple[str, Place]]:
     if len(container) <= MAX_ITEMS:
-        objects = (key for key in container if not isinstance(key, _NUMBERS))
+        objects = (key for key in list(container) if not isinstance(key, _NUMBERS))
         yield from ((f"a member of {label}", _holding(key)) for key in objects)
 
 
 def _items(container: Any, label: str) -> Iterator[tuple[str, Place]]:
     yield f"the length of {label}", Place(length, container, None)
     if len(container) <= MAX_ITEMS:
-        for key in container if isinstance(container, dict) else range(len(container)):
+        for key in list(container) if isinstance(container, dict) else range(len(container)):
             shown = repr(key) if isinstance(key, str | int) else "..."
             yield f"{label}[{shown}]", Place(operator.getitem, container, key)
     if isinstance(container, dict):
@@ -211,7 +211,7 @@ def _attributes(owner: Any, label: str, names: Iterable[str]) -> Iterator[tuple[
 
 
 def _mentioned(namespace: Any, label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
-    names = (name for name in namespace if name in usage.attributes)
+    names = (name for name in list(namespace) if name in usage.attributes)
     return ((f"{label}.{name}", Place(operator.getitem, namespace, name)) for name in names)
 
 

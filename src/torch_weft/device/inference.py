@@ -126,7 +126,8 @@ def patterned_on(example: Layout | None, layout: Layout) -> Layout:
         return layout.packed
     if example.shape == layout.shape:
         return example
-    if [n > 1 for n in example.shape] == [n > 1 for n in layout.shape]:
+    # An empty tensor may have strides of 0, which would read as broadcasting.
+    if example.numel and [n > 1 for n in example.shape] == [n > 1 for n in layout.shape]:
         return reshaped_like(example, layout.shape)
     return layout_for(layout.shape, layout.packed.strides, example.dtype)
 

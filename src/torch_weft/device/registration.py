@@ -15,6 +15,7 @@ from torch_weft.device.fallback import run_on_cpu
 from torch_weft.device.kernels import build_kernels
 from torch_weft.device.shims.autograd import Guard
 from torch_weft.device.tensors import DEVICE_TYPE
+from torch_weft.internals import naming_versions
 from torch_weft.internals.torch_names import register_python_backend
 from torch_weft.runtime.backend import started
 from torch_weft.runtime.engine import engine
@@ -23,6 +24,7 @@ from torch_weft.runtime.engine import engine
 _registered: list[Any] = []
 
 
+@naming_versions()
 def register() -> None:
     guard = Guard()
     register_python_backend(DEVICE_TYPE, module, device_guard=guard)

@@ -3,7 +3,9 @@
 import importlib
 import pkgutil
 
+from torch_weft.internals import naming_versions
 from torch_weft.lowerings import ops
 
-for _family in pkgutil.iter_modules(ops.__path__):
-    importlib.import_module(f"{ops.__name__}.{_family.name}")
+with naming_versions():
+    for _family in pkgutil.iter_modules(ops.__path__):
+        importlib.import_module(f"{ops.__name__}.{_family.name}")

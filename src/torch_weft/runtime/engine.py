@@ -50,18 +50,20 @@ class Engine:
         return self.on_forced_cut is not None
 
     def begin_capture(self, on_forced_cut: Callable[[str], None]) -> None:
-        """Until `end_capture`, keep all work on one tape."""
+        """Until `end_capture`, keep all work on one tape. Needs the lock, held since a cut."""
         self.on_forced_cut, self._capturing_thread = on_forced_cut, threading.get_ident()
         self.countdown = 0
 
-    def end_capture(self) -> None:
-        self.on_forced_cut = self._capturing_thread = None
+    def end_capture(self, on_forced_cut: Callable[[str], None]) -> None:
+        with self.lock:
+            if self.on_forced_cut == on_forced_cut:  # or another thread has begun its own since
+                self.on_forced_cut = self._capturing_thread = None
 
     def before_operator(self) -> None:
         """Cut here if the tape repeats or is too long."""
         backend.backend()
         if self.on_forced_cut is not None:
-            if self._capturing_thread not in (None, threading.get_ident()):
+            if self._capturing_thread != threading.get_ident():
                 self.on_forced_cut("another thread used the device meanwhile")
         elif options.mode == "eager":
             if self.tape.nodes:  # a storage was resized

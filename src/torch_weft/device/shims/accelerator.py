@@ -14,10 +14,11 @@ from torch_weft.device.tensors import DEVICE, DEVICE_TYPE
 from torch_weft.device.transfers import check_device
 from torch_weft.internals.ecosystem_names import accelerator_functions, set_metaclass
 from torch_weft.lowerings.dtypes import numpy_dtype
+from torch_weft.runtime.allocator import release_freed_memory
 
 
 def _nothing_to_do(*_: Any) -> None:
-    """XLA manages its own pool, and no accumulated figures are kept."""
+    """No memory is pinned, and no accumulated figures are kept."""
 
 
 def _capability(index: int) -> dict[str, Any]:
@@ -42,7 +43,7 @@ _REPLACEMENTS = {
     "resetPeakStats": memory_stats.reset_peaks,
     "getMemoryInfo": memory_stats.free_and_total,
     "resetAccumulatedStats": _nothing_to_do,
-    "emptyCache": _nothing_to_do,
+    "emptyCache": release_freed_memory,
     "emptyHostCache": _nothing_to_do,  # the original segfaults
 }
 

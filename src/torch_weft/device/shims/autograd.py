@@ -2,11 +2,13 @@
 
 While C++ unwinds a Python error, it asks the device guard for its type. With the error still
 pending, that call into Python fails, inside a destructor. So the guard takes the error, and the
-patched `run_backward` raises it where the engine says that it has lost one.
+patched `run_backward` raises it where the engine says that it has lost one. A signal's handler that
+raised during such a call would abort too, so a signal that lands there waits for the pass to end.
 """
 
 import ctypes
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,18 +16,28 @@ import torch
 from torch_weft.device.shims import checkpoint
 from torch_weft.internals.torch_names import PRIVATE_USE_1, DeviceGuard
 from torch_weft.runtime.engine import engine
+from torch_weft.runtime.interrupts import uninterrupted
 
 # ctypes raises any error that is pending when a function of the C API returns.
 _raise_pending_error = ctypes.pythonapi.PyErr_Occurred
 _taken = threading.local()
 
 
+def _take_pending_error() -> None:
+    try:
+        _raise_pending_error()
+    except BaseException as error:
+        _taken.error = error
+
+
+def _may_be_in_guard(frame: FrameType) -> bool:
+    _take_pending_error()
+    return frame.f_globals is globals()
+
+
 class Guard(DeviceGuard):
     def type_(self) -> Any:
-        try:
-            _raise_pending_error()
-        except BaseException as error:
-            _taken.error = error
+        _take_pending_error()
         return PRIVATE_USE_1
 
 
@@ -46,7 +58,7 @@ class _Engine:
         try:
             # Device threads would interleave operators differently each time, and they do not
             # exist at all if a backward pass ran before this package was imported.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), uninterrupted(_may_be_in_guard):
                 return self._wrapped.run_backward(*args, **kwargs)
         except SystemError:
             if (error := vars(_taken).pop("error", None)) is None:

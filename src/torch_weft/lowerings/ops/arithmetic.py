@@ -160,26 +160,26 @@ def lcm(x: Array, y: Array) -> Array:
     return jnp.abs(x // jnp.maximum(jnp.gcd(x, y), 1) * y)
 
 
-def _require_divisor(y: Array) -> None:
-    if not is_inexact(y.dtype):
+def _require_divisor(x: Array, y: Array) -> None:
+    if x.size and not is_inexact(y.dtype):
         require(y != 0, RuntimeError, "ZeroDivisionError")
 
 
 @elementwise(aten.fmod, rounds_operands=True, can_fail=True)
 def fmod(x: Array, y: Array) -> Array:
-    _require_divisor(y)
+    _require_divisor(x, y)
     return jnp.fmod(x, y)
 
 
 @elementwise(aten.remainder, rounds_operands=True, can_fail=True)
 def remainder(x: Array, y: Array) -> Array:
-    _require_divisor(y)
+    _require_divisor(x, y)
     return jnp.remainder(x, y)
 
 
 @elementwise(aten.floor_divide, can_fail=True)
 def floor_divide(x: Array, y: Array) -> Array:
-    _require_divisor(y)
+    _require_divisor(x, y)
     if not is_inexact(x.dtype):
         return x // y
     quotient = x // y
@@ -196,7 +196,7 @@ def rounded_div(x: Any, y: Any, rounding_mode: str | None, *, out: Any) -> Array
         # Unless the divisor is one number, the CPU rounds a narrow quotient before truncating it.
         quotient = cast(divide(x, y), dtype if y.size == 1 else out.dtype)
         return jnp.trunc(quotient) if rounding_mode else quotient
-    _require_divisor(y)
+    _require_divisor(x, y)
     return lax.div(*jnp.broadcast_arrays(x, y))
 
 

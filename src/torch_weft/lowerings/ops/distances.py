@@ -8,7 +8,6 @@ import numpy as np
 from jax import lax
 
 from torch_weft.lowerings.dtypes import Array
-from torch_weft.lowerings.ops.reductions import keeping_nan
 from torch_weft.lowerings.table import aten, rule
 
 
@@ -22,7 +21,7 @@ def cdist(a: Array, b: Array, p: float, compute_mode: int | None = None) -> Arra
     if p == 0:
         return jnp.sign(gaps).sum(-1)
     if p == math.inf:
-        return keeping_nan(jnp.max, gaps, -1, False, initial=0)
+        return jnp.nanmax(gaps, -1, initial=0)  # the CPU's kernel skips NaN
     return jnp.sqrt((gaps * gaps).sum(-1)) if p == 2 else (gaps**p).sum(-1) ** (1 / p)
 
 
@@ -54,7 +53,10 @@ def _pair_numbers(count: int) -> Array:
 @rule(aten._pdist_forward)
 def pdist(x: Array, p: float) -> Array:
     listed = jnp.zeros(math.comb(len(x), 2), x.dtype)
-    return listed.at[_pair_numbers(len(x))].set(cdist(x, x, p), mode="drop")
+    distances = cdist(x, x, p)
+    if p == math.inf:  # this kernel does not skip NaN
+        distances = jnp.where(jnp.isnan(_differences(x, x)).any(-1), jnp.nan, distances)
+    return listed.at[_pair_numbers(len(x))].set(distances, mode="drop")
 
 
 @rule(aten._pdist_backward)

@@ -105,7 +105,7 @@ def std_mean(
     return std(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
 
 
-def keeping_nan(reduce: Any, x: Array, dim: Dims, keepdim: bool, **initial: Any) -> Array:
+def _keeping_nan(reduce: Any, x: Array, dim: Dims, keepdim: bool, **initial: Any) -> Array:
     """XLA's CPU backend gives long reductions to a library whose extremes skip NaN."""
     over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
     extreme = reduce(x, **over, **initial)
@@ -116,12 +116,12 @@ def keeping_nan(reduce: Any, x: Array, dim: Dims, keepdim: bool, **initial: Any)
 
 @rule(aten.amax, aten.max.default)
 def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return keeping_nan(jnp.max, x, dim, keepdim)
+    return _keeping_nan(jnp.max, x, dim, keepdim)
 
 
 @rule(aten.amin, aten.min.default)
 def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return keeping_nan(jnp.min, x, dim, keepdim)
+    return _keeping_nan(jnp.min, x, dim, keepdim)
 
 
 @rule(aten.aminmax, aten._aminmax)
@@ -179,9 +179,9 @@ def vector_norm(
     if order == 0:
         return (size != 0).sum(**over)
     if order == jnp.inf:
-        return keeping_nan(jnp.max, size, dim, keepdim, initial=0)
+        return _keeping_nan(jnp.max, size, dim, keepdim, initial=0)
     if order == -jnp.inf:
-        return keeping_nan(jnp.min, size, dim, keepdim, initial=jnp.inf)
+        return _keeping_nan(jnp.min, size, dim, keepdim, initial=jnp.inf)
     if _count(x, dim) == 1:  # its power might overflow
         return size.sum(**over)
     if order == 2:

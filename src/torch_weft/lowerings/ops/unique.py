@@ -49,7 +49,8 @@ def unique_slices_consecutive(x: Tensor, dim: int, *flags: bool) -> Uniques:
     """Like the CPU's kernel, it returns all three results whatever the flags ask for."""
     is_start = _starts_of_runs(_slices_as_rows(x, dim)).any(1)
     starts = is_start.nonzero().squeeze(1)
-    return x.index_select(dim, starts), is_start.cumsum(0) - 1, _lengths(starts, len(is_start))
+    slices = x.movedim(dim, 0).index_select(0, starts).movedim(0, dim)  # in the CPU's strides
+    return slices, is_start.cumsum(0) - 1, _lengths(starts, len(is_start))
 
 
 def _slices_as_rows(x: Tensor, dim: int) -> Tensor:
