@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import torch_weft
 from tests.helpers import assert_same, run_python
+from torch_weft.device.shims import autograd
 from torch_weft.lowerings.table import RULES
 from torch_weft.runtime import compiler, interpreter, launches
 
@@ -136,7 +137,8 @@ def test_interrupt_at_every_line_of_a_step(mode):
 
         def interrupt_when_due(frame, event, argument):
             nonlocal remaining
-            if "torch_weft" not in frame.f_code.co_filename:
+            # In autograd's guard a signal is postponed, so it would arrive after the step.
+            if "torch_weft" not in frame.f_code.co_filename or autograd._is_in_guard():
                 return None
             # Python delivers signals on entry to a function, and after calls and loops.
             if event in ("call", "return") and not (remaining := remaining - 1):
@@ -194,11 +196,23 @@ def test_signals_at_any_moment_of_training(wrapper):
     assert run_python(source, wrapper).stdout == "survived\n"
 
 
-def test_a_handler_that_a_hook_sets_stays():
-    x = values().requires_grad_()
-    x.register_hook(lambda _: signal.signal(signal.SIGINT, signal.SIG_IGN) and None)
-    x.sum().backward()
-    assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+def test_ctrl_c_in_forward_passes_and_in_a_sleep():
+    source = """
+        import os, random, signal, threading, time, torch, torch_weft
+        weight = torch.ones(4).to("weft").requires_grad_()
+        for work in [lambda: (weight * 2).t().sum()] * 200 + [lambda: time.sleep(600)]:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does
+            weight * 2
+            presses = threading.Timer(random.uniform(0.01, 0.02), os.kill, [os.getpid(), 2])
+            try:
+                presses.start()
+                while True:
+                    work()
+            except KeyboardInterrupt:
+                presses.join()
+        print((weight * 2).sum().item())
+        """
+    assert run_python(source).stdout == "8.0\n"
 
 
 def test_exception_in_a_hook(mode):

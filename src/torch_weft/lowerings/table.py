@@ -98,7 +98,7 @@ def rule(*ops: OpOverload | OpOverloadPacket, **properties: Any) -> Callable[[F]
 
     def register(lower: F) -> F:
         for op in _expand(ops):
-            tagged = {"is_pointwise": torch.Tag.pointwise in op.tags}
+            tagged: dict[str, Any] = {"is_pointwise": torch.Tag.pointwise in op.tags}
             _register(RULES, op, Rule(lower, **tagged | properties))
             if not RULES[op].probe:
                 _never_probe(op)

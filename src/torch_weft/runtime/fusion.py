@@ -75,7 +75,7 @@ def opaque_when_read(graph: Graph, order: list[int], already: set[int]) -> set[i
     XLA would turn `(1 - p) + 1e-8` into `1 - p`, and `a / b / c` into `a / (b * c)`. It has no such
     rule for inputs and products, and on a GPU it fuses a product with what it sees follow.
     """
-    found = set()
+    found: set[int] = set()
     for slot in order:
         call = graph.calls[slot]
         is_plain_view = call.op is Builtin.READ_VIEW and graph.operands[slot][0] not in found

@@ -2,38 +2,40 @@
 
 # `signal` wraps each call in an enum lookup that costs ten times the call.
 import _signal  # type: ignore[import-not-found]
+import _thread
 import itertools
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _SIGNALS = sorted(_signal.valid_signals())
 
 
+def _python_handlers() -> dict[int, Any]:
+    """By signal. Handlers run in the main thread, and only it may change them."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    is_handled = map(callable, map(_signal.getsignal, _SIGNALS))
+    return {n: _signal.getsignal(n) for n in itertools.compress(_SIGNALS, is_handled)}
+
+
 class uninterrupted:
-    """Signals wait for the end of the block: all, or those that land in a frame that `holds`."""
+    """Signals wait for the end of the block."""
 
-    __slots__ = ("_handlers", "_held", "_holds", "_is_active")
+    __slots__ = ("_handlers", "_held", "_is_active")
 
-    def __init__(self, holds: Callable[[FrameType], bool] | None = None) -> None:
-        self._holds = holds
-        self._handlers: dict[int, Any] = {}
+    def __enter__(self) -> None:
+        self._handlers = _python_handlers()
         self._held: dict[int, FrameType] = {}
         # Off while handlers are swapped, so that a swap cut short leaves no signal ignored.
         self._is_active = False
-
-    def __enter__(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            is_handled = map(callable, map(_signal.getsignal, _SIGNALS))
-            for number in itertools.compress(_SIGNALS, is_handled):
-                self._handlers[number] = _signal.getsignal(number)
-                _signal.signal(number, self._receive)
+        for number in self._handlers:
+            _signal.signal(number, self._receive)
         self._is_active = True
 
     def _receive(self, number: int, frame: FrameType) -> None:
-        holds = self._holds
-        if self._is_active and (holds is None or holds(frame) or frame.f_globals is globals()):
+        if self._is_active:
             self._held[number] = frame
         else:
             self._handlers[number](number, frame)
@@ -41,7 +43,29 @@ class uninterrupted:
     def __exit__(self, *exception: object) -> None:
         self._is_active = False
         for number, handler in self._handlers.items():
-            if _signal.getsignal(number) == self._receive:  # or the block has set its own
-                _signal.signal(number, handler)
+            _signal.signal(number, handler)
         while self._held:
             self._receive(*self._held.popitem())
+
+
+class _Postponing(NamedTuple):
+    handler: Callable[[int, FrameType], Any]
+    is_unsafe: Callable[[], bool]
+
+    def __call__(self, number: Any, frame: FrameType) -> None:
+        if self.is_unsafe():
+            # Sent again from this thread, it would arrive before this call returns.
+            _thread.start_new_thread(_thread.interrupt_main, (number,))
+        else:
+            self.handler(number, frame)
+
+
+def postpone_signals(is_unsafe: Callable[[], bool]) -> None:
+    """From now on, the present handlers run a moment later whenever `is_unsafe()`."""
+    for number, handler in _python_handlers().items():
+        if not isinstance(handler, _Postponing):
+            _signal.signal(number, _Postponing(handler, is_unsafe))
+
+
+def has_default_interrupt() -> bool:
+    return _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler

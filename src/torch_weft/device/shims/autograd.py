@@ -2,13 +2,16 @@
 
 While C++ unwinds a Python error, it asks the device guard for its type. With the error still
 pending, that call into Python fails, inside a destructor. So the guard takes the error, and the
-patched `run_backward` raises it where the engine says that it has lost one. A signal's handler that
-raised during such a call would abort too, so a signal that lands there waits for the pass to end.
+patched `run_backward` raises it where the engine says that it has lost one.
+
+Autograd also asks for each node that it makes or runs, from functions that may not throw. A
+signal's handler that raised there would abort too, so it is postponed.
 """
 
 import ctypes
+import functools
+import sys
 import threading
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ import torch
 from torch_weft.device.shims import checkpoint
 from torch_weft.internals.torch_names import PRIVATE_USE_1, DeviceGuard
 from torch_weft.runtime.engine import engine
-from torch_weft.runtime.interrupts import uninterrupted
+from torch_weft.runtime.interrupts import has_default_interrupt, postpone_signals
 
 # ctypes raises any error that is pending when a function of the C API returns.
 _raise_pending_error = ctypes.pythonapi.PyErr_Occurred
@@ -30,15 +33,24 @@ def _take_pending_error() -> None:
         _taken.error = error
 
 
-def _may_be_in_guard(frame: FrameType) -> bool:
+def _device_type() -> Any:
     _take_pending_error()
-    return frame.f_globals is globals()
+    if has_default_interrupt():  # a notebook restores it for each cell
+        postpone_signals(_is_in_guard)
+    return PRIVATE_USE_1
 
 
 class Guard(DeviceGuard):
-    def type_(self) -> Any:
-        _take_pending_error()
-        return PRIVATE_USE_1
+    type_ = staticmethod(functools.partial(_device_type))  # an object that no traceback keeps
+
+
+_IDLE_REFERENCES = sys.getrefcount(Guard.type_)
+
+
+def _is_in_guard() -> bool:
+    """pybind11 runs handlers between finding the method and calling it, so no frame can tell."""
+    _take_pending_error()
+    return sys.getrefcount(Guard.type_) > _IDLE_REFERENCES
 
 
 class _Engine:
@@ -54,11 +66,12 @@ class _Engine:
         if not engine.in_backward:
             engine.tape.backward_passes += 1
             checkpoint.start_backward()
+            postpone_signals(_is_in_guard)
         engine.in_backward += 1
         try:
             # Device threads would interleave operators differently each time, and they do not
             # exist at all if a backward pass ran before this package was imported.
-            with torch.autograd.set_multithreading_enabled(False), uninterrupted(_may_be_in_guard):
+            with torch.autograd.set_multithreading_enabled(False):
                 return self._wrapped.run_backward(*args, **kwargs)
         except SystemError:
             if (error := vars(_taken).pop("error", None)) is None:
