@@ -24,8 +24,12 @@ from torch_weft.runtime.sharding import Annotation
 
 Lowering = Callable[..., Array]
 _NATIVE = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}
-_BY_GATHERING = {"product": lax.mul, "and": lax.bitwise_and, "or": lax.bitwise_or}
-_BY_GATHERING["xor"] = lax.bitwise_xor
+_BY_GATHERING = {
+    "product": lax.mul,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+}
 _ON_BOOLEANS = {"sum": "max", "or": "max", "product": "min", "and": "min"}
 REDUCTIONS = ("avg", *_NATIVE, *_BY_GATHERING)
 
