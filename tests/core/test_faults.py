@@ -182,7 +182,7 @@ def test_signals_at_any_moment_of_training(wrapper):
         step(x)
         for attempt in range(200):
             try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3), 0.5)
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3), 5)
                 while True:
                     run(x)
             except KeyboardInterrupt:
@@ -196,20 +196,23 @@ def test_signals_at_any_moment_of_training(wrapper):
     assert run_python(source, wrapper).stdout == "survived\n"
 
 
-def test_ctrl_c_in_forward_passes_and_in_a_sleep():
+def test_ctrl_c_in_forward_passes_collections_and_sleeps():
     source = """
-        import os, random, signal, threading, time, torch, torch_weft
+        import gc, os, random, signal, threading, time, torch, torch_weft
         weight = torch.ones(4).to("weft").requires_grad_()
-        for work in [lambda: (weight * 2).t().sum()] * 200 + [lambda: time.sleep(600)]:
+        for work in [lambda: (weight * 2).t().sum()] * 200 + [gc.collect, lambda: time.sleep(60)]:
             signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does
             weight * 2
             presses = threading.Timer(random.uniform(0.01, 0.02), os.kill, [os.getpid(), 2])
             try:
                 presses.start()
-                while True:
+                while presses.is_alive():
                     work()
+                time.sleep(1)
             except KeyboardInterrupt:
                 presses.join()
+            else:
+                print("lost in", work.__name__)
         print((weight * 2).sum().item())
         """
     assert run_python(source).stdout == "8.0\n"

@@ -3,6 +3,7 @@
 # `signal` wraps each call in an enum lookup that costs ten times the call.
 import _signal  # type: ignore[import-not-found]
 import _thread
+import gc
 import itertools
 import threading
 from collections.abc import Callable
@@ -53,11 +54,16 @@ class _Postponing(NamedTuple):
     is_unsafe: Callable[[], bool]
 
     def __call__(self, number: Any, frame: FrameType) -> None:
-        if self.is_unsafe():
+        if self.is_unsafe() or _is_collector_callback(frame):
             # Sent again from this thread, it would arrive before this call returns.
             _thread.start_new_thread(_thread.interrupt_main, (number,))
         else:
             self.handler(number, frame)
+
+
+def _is_collector_callback(frame: FrameType | None) -> bool:
+    """JAX has one, and Python ignores what it raises: Ctrl-C during a collection would be lost."""
+    return frame is not None and frame.f_code in [getattr(c, "__code__", 0) for c in gc.callbacks]
 
 
 def postpone_signals(is_unsafe: Callable[[], bool]) -> None:
