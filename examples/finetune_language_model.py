@@ -17,7 +17,7 @@ SAMPLE = "The warp is held taut on the loom, and the weft is drawn over and unde
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="openai-community/gpt2", help="a name or a folder")
-    parser.add_argument("--text", type=Path, help="default: one sentence, repeated")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: a sentence, repeated)")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--length", type=int, default=32, help="tokens per sequence")
@@ -26,10 +26,14 @@ def main(argv=None):
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations")
     parser.add_argument("--output", type=Path, help="a folder for the tuned model")
     args = parser.parse_args(argv)
+    try:
+        text = args.text.read_text("utf-8-sig") if args.text else SAMPLE
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = torch.tensor(tokenizer(args.text.read_text() if args.text else SAMPLE).input_ids)
+    tokens = torch.tensor(tokenizer(text).input_ids)
     if len(tokens) < args.length:
         parser.error(f"the text has {len(tokens)} tokens, fewer than --length {args.length}")
     windows = tokens.unfold(0, args.length, 1)

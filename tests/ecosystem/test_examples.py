@@ -3,6 +3,8 @@
 import re
 import runpy
 
+import pytest
+
 import torch_weft
 from tests.helpers import ROOT
 
@@ -19,6 +21,13 @@ def losses_in(printed):
 def test_classify_images(capsys):
     run_example("classify_images.py", "--epochs", 3, "--images", 512)
     assert float(capsys.readouterr().out.split()[-1]) > 0.8
+
+
+def test_finetuning_refuses_bad_text(capsys, tmp_path):
+    (tmp_path / "text").write_text("words", "utf-16")
+    with pytest.raises(SystemExit):
+        run_example("finetune_language_model.py", "--text", tmp_path / "text")
+    assert "as UTF-8 text" in capsys.readouterr().err
 
 
 def test_finetune_language_model(capsys, tmp_path):
