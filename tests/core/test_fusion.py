@@ -51,6 +51,12 @@ def test_a_long_sum_does_not_change_what_it_adds_up(compiled):
     assert_all_match_cpu(cases | {"pdist": (lambda x: torch.pdist(x, math.inf), rows)})
 
 
+def test_an_opaque_output_costs_no_kernel(compiled):
+    state = torch.ones(64).to("weft")
+    results = [state := (state + 1).tanh() for _ in range(8)]
+    assert torch_weft.hlo(*results, optimized=True).count(" fusion(") <= len(results)
+
+
 @pytest.mark.parametrize("keeps_a_term", [False, True])
 def test_weight_gradients_of_a_loop_become_one_product(keeps_a_term, compiled):
     def program(device):

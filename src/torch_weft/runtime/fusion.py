@@ -58,15 +58,18 @@ def opaque_when_made(graph: Graph, order: list[int]) -> set[int]:
     """The elementwise results that a sum must not take over from XLA's own code.
 
     YNNPACK would compute them on the way, and its maximum drops NaN, its casts skip rounding, and
-    its functions are other approximations. Only its plain arithmetic is the same.
+    its functions are other approximations. Only its plain arithmetic is the same. Wide floats with
+    only elementwise readers are left to `opaque_when_read`, which costs an output no extra kernel.
     """
-    return {
-        slot
-        for slot in order
-        if is_elementwise(call := graph.calls[slot])
-        and (result := call.outputs[0])
-        and not (result.dtype in _WIDE_FLOATS and call.op.overloadpacket in _ARITHMETIC)
-    }
+    found = set()
+    for reader in order:
+        may_sum = not is_elementwise(graph.calls[reader])
+        for slot in graph.operands[reader]:
+            if is_elementwise(call := graph.calls[slot]) and (result := call.outputs[0]):
+                is_safe = not may_sum or call.op.overloadpacket in _ARITHMETIC
+                if not (is_safe and result.dtype in _WIDE_FLOATS):
+                    found.add(slot)
+    return found
 
 
 def opaque_when_read(graph: Graph, order: list[int], already: set[int]) -> set[int]:
