@@ -254,6 +254,19 @@ def test_fork_and_exit_with_work_in_flight():
     assert result.stdout.endswith("2.0\n")
 
 
+def test_exit_while_xla_lets_go_of_its_inputs():
+    source = """
+        import sys, torch, torch_weft
+        sys.setswitchinterval(10)  # a thread that wants the GIL still waits for it at exit
+        tensors = [torch.ones(4096).to("weft") for _ in range(2000)]
+        for weight, change in zip(tensors[::2], tensors[1::2]):
+            weight.add_(change)
+        torch_weft.synchronize()
+        """
+    result = run_python(source, check=False, WEFT_MODE="compiled")
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("mode", ["compiled", "auto", "eager"], indirect=True)
 def test_threads(mode):
     def train(device, seed, results):

@@ -1,14 +1,26 @@
 """JAX's private names."""
 
+import functools
 from typing import Any
 
 import jax
+import numpy as np
+from jax._src import sharding_impls
 from jax._src.lax.lax import _convert_element_type
 from jax._src.lib import _jax
 
-# `jax.dlpack` costs 190 microseconds in and 15 out; these cost 7 and 2.
-import_dlpack: Any = _jax.dlpack_managed_tensor_to_buffer
+# The public `jax.dlpack` and `jax.device_put` cost about eight times as much as these.
 export_dlpack: Any = _jax.buffer_to_dlpack_managed_tensor
+_device_put: Any = _jax.batched_device_put
+_array_type = functools.lru_cache(maxsize=256)(jax.core.ShapedArray)
+release_uploaded_sources = _jax.collect_garbage  # those that XLA has finished with
+single_device_sharding = sharding_impls.SingleDeviceSharding  # jax 0.12 deprecates the public name
+
+
+def upload(source: np.ndarray, device: Any, sharding: Any) -> jax.Array:
+    """On the CPU platform, the array shares the source's memory if that is aligned."""
+    array_type = _array_type(source.shape, source.dtype)
+    return _device_put(array_type, sharding, [source], [device], enable_x64=True)
 
 
 def with_weak_type(array: jax.Array, weak: bool) -> jax.Array:

@@ -28,7 +28,6 @@ set_conj_bit = _C._set_conj
 set_neg_bit = _C._set_neg
 
 # The public DLPack functions negotiate in Python, which costs twenty times the exchange.
-to_dlpack = _C._to_dlpack
 from_dlpack = _C._from_dlpack
 
 DECOMPOSITIONS: dict[Any, Any] = torch._decomp.decomposition_table

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import torch
 
+from torch_weft.internals.jax_names import single_device_sharding
 from torch_weft.runtime.allocator import keep_freed_memory
 from torch_weft.runtime.options import options
 
@@ -26,6 +27,10 @@ class Backend:
     def placement(self) -> str:
         """Programs that were compiled under one placement are of no use under another."""
         return "mesh" if self.mesh else "" if self.rank is None else f"rank {self.rank}"
+
+    @functools.cached_property
+    def sharding(self) -> Any:
+        return single_device_sharding(self.device)
 
     @functools.cached_property
     def shares_memory(self) -> bool:

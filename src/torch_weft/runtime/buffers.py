@@ -8,13 +8,11 @@ import numpy as np
 import torch
 
 from torch_weft.graph.layout import Layout
-from torch_weft.internals.jax_names import export_dlpack, import_dlpack
-from torch_weft.internals.torch_names import from_dlpack, restride, to_dlpack
+from torch_weft.internals.jax_names import export_dlpack, upload
+from torch_weft.internals.torch_names import from_dlpack, restride
 from torch_weft.lowerings.dtypes import numpy_dtype
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.faults import Fault
-
-_XLA_ALIGNMENT = 64
 
 
 class Buffer:
@@ -79,18 +77,13 @@ def view_of(storage: torch.Tensor, view: Layout, offset: int) -> torch.Tensor:
 
 
 def _to_array(physical: torch.Tensor) -> jax.Array:
-    target = backend()
-    if 1 in physical.shape:  # such a dimension may have any stride, and JAX would infer a layout
-        physical = physical.view(-1).view(physical.shape)
-    if target.platform == "cpu" and physical.numel():
-        if physical.data_ptr() % _XLA_ALIGNMENT:
-            physical = physical.clone()
-        return import_dlpack(to_dlpack(physical), target.device, None)
+    # A dimension of size 1 may have any stride, from which JAX would infer a layout.
+    flat, target = restride(physical, (physical.numel(),), (1,), 0), backend()
     if physical.is_cuda:  # copied, because XLA cannot donate memory that it does not own
-        return jnp.copy(jax.dlpack.from_dlpack(physical))
-    raw = physical.reshape(-1).view(torch.uint8).numpy() if physical.numel() else np.empty(0, "u1")
-    host = raw.view(numpy_dtype(physical.dtype)).reshape(physical.shape)
-    return jax.device_put(host, target.device)
+        return jnp.copy(jax.dlpack.from_dlpack(flat.view(physical.shape)))
+    # Not DLPack: XLA's threads would then wait for the GIL to free it, which at exit aborts.
+    host = np.ndarray(physical.shape, numpy_dtype(physical.dtype), flat.view(torch.uint8).numpy())
+    return upload(host, target.device, target.sharding)
 
 
 def _to_tensor(array: jax.Array, layout: Layout) -> torch.Tensor:

@@ -11,6 +11,7 @@ import numpy as np
 
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Scalar
+from torch_weft.internals.jax_names import release_uploaded_sources
 from torch_weft.runtime import faults, sharding
 from torch_weft.runtime.backend import backend, in_bad_fork, refuse_bad_fork
 from torch_weft.runtime.buffers import Buffer
@@ -95,6 +96,7 @@ def _retire_oldest() -> None:
             if slot in failed:
                 buffer.fault, buffer.array = failed[slot], None
     in_flight.popleft()
+    release_uploaded_sources()
 
 
 def _find_failed_checks(run: Launch, failed: dict[int, faults.Fault]) -> None:
@@ -113,6 +115,6 @@ def _find_failed_checks(run: Launch, failed: dict[int, faults.Fault]) -> None:
 
 @atexit.register
 def _finish_before_exit() -> None:
-    # XLA's threads release PyTorch's memory, which needs an interpreter that is still whole.
+    # A running program may call back into Python, which needs an interpreter that is still whole.
     if not in_bad_fork():
         settle()

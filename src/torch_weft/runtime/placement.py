@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from torch_weft.graph.nodes import Graph
 from torch_weft.runtime.backend import backend
 
@@ -24,6 +22,5 @@ class Placement(NamedTuple):
 
 
 def on_one_device(graph: Graph) -> Placement:
-    device = backend().device
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    device, sharding = backend().device, backend().sharding
     return Placement([device], [sharding] * len(graph.input_slots()), sharding)
