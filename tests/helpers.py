@@ -9,9 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torch_weft
-from torch_weft.device.signatures import CALLS
-from torch_weft.runtime.engine import engine
+from torch_weft.dispatch.signatures import CALLS
 from torch_weft.runtime.programs import programs
+from torch_weft.runtime.session import session
 
 ROOT = Path(__file__).parents[1]
 MODES = {
@@ -24,7 +24,7 @@ MODES = {
 
 def forget_everything():
     """Put the device in the state of a new process."""
-    engine.reset()
+    session.reset()
     programs.clear()
     CALLS.clear()
     torch_weft.reset_metrics()

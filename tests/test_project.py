@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import ROOT, examples_in, run_examples, run_python
 
 # Each may import the ones before it.
-LAYERS = ["internals", "graph", "lowerings", "runtime", "device"]
+LAYERS = ["types", "internals", "graph", "compiler", "runtime", "dispatch", "device", "patches"]
 PACKAGE = ROOT / "src" / "torch_weft"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,7 +30,7 @@ def test_imports_run_one_way(layer):
         for name in imports_of(path):
             assert not name.startswith("torch_weft") or name.startswith(allowed), f"{path}: {name}"
             assert layer != "graph" or "jax" not in name, f"{path}: {name}"
-            assert layer != "lowerings" or ".tape" not in name, f"{path}: {name}"
+            assert layer != "compiler" or ".tape" not in name, f"{path}: {name}"
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p)], ids=lambda page: page.name)

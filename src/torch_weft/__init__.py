@@ -18,15 +18,15 @@ from torch_weft.api import (
     to_device,
     to_host,
 )
-from torch_weft.capture import dynamo as _dynamo
-from torch_weft.capture import optimizers as _optimizers
-from torch_weft.capture.compiled import UncapturedWarning, compile
-from torch_weft.capture.export import export
 from torch_weft.capture.export_format import ExportedModel, ExportError, load_exported
-from torch_weft.device.call_jax import call_jax
-from torch_weft.device.fallback import FallbackError
-from torch_weft.device.registration import register as _register
+from torch_weft.dispatch.call_jax import call_jax
+from torch_weft.dispatch.fallback import FallbackError
 from torch_weft.distributed import process_group as _process_group
+from torch_weft.exporting.exporter import export
+from torch_weft.registration import register as _register
+from torch_weft.replay import dynamo as _dynamo
+from torch_weft.replay import optimizers as _optimizers
+from torch_weft.replay.compiled import UncapturedWarning, compile
 from torch_weft.runtime.metrics import Metrics
 from torch_weft.runtime.programs import RecompileWarning
 

@@ -6,52 +6,52 @@ from typing import Any
 
 import torch
 
-from torch_weft.device.tensors import DEVICE, cell_of, is_weft
-from torch_weft.device.transfers import read_with
+from torch_weft.dispatch.tensors import DEVICE, cell_of, is_weft
+from torch_weft.dispatch.transfers import read_with
 from torch_weft.graph.drawing import Picture, draw
 from torch_weft.graph.printer import format_graph
 from torch_weft.graph.tape import Cell, Segment
 from torch_weft.internals.torch_names import pytree
 from torch_weft.runtime import backend, events
 from torch_weft.runtime.compiler import compiler_options, lower_graph
-from torch_weft.runtime.engine import engine
 from torch_weft.runtime.events import Explanation
 from torch_weft.runtime.lower import ScalarInputs, jax_settings
 from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
 from torch_weft.runtime.profiling import new_nodes
+from torch_weft.runtime.session import session
 from torch_weft.runtime.sharding import sharding_of
 
 
 def sync(wait: bool = False) -> None:
     """End the step: launch all pending work. Never needed for a right answer."""
     if wait:
-        engine.synchronize()
+        session.synchronize()
     else:
-        engine.end_step("sync() was called")
+        session.end_step("sync() was called")
 
 
 def synchronize() -> None:
     """Launch all pending work, and wait for the device."""
-    engine.synchronize()
+    session.synchronize()
 
 
 def metrics() -> Metrics:
     """What the device has done since the last `reset_metrics()`."""
-    with engine.lock:
+    with session.lock:
         return counters.snapshot()
 
 
 def reset_metrics() -> None:
     """Set the metrics to zero, and forget what `explain()` would show."""
-    with engine.lock:
+    with session.lock:
         counters.reset()
         events.clear()
 
 
 def explain() -> Explanation:
     """Why each compile, cut and fallback happened, with the line that caused it."""
-    with engine.lock:
+    with session.lock:
         return events.explanation()
 
 
@@ -60,13 +60,13 @@ def _segment_behind(tensors: tuple[torch.Tensor, ...]) -> Segment:
         if not isinstance(tensor, torch.Tensor) or not is_weft(tensor):
             found = f"one on {tensor.device}" if isinstance(tensor, torch.Tensor) else type(tensor)
             raise TypeError(f"expected weft tensors, got {found}")
-    cells = map(cell_of, tensors) if tensors else engine.tape.pending_cells()
-    return engine.tape.segment([cell for cell in dict.fromkeys(cells) if cell.is_pending])
+    cells = map(cell_of, tensors) if tensors else session.tape.pending_cells()
+    return session.tape.segment([cell for cell in dict.fromkeys(cells) if cell.is_pending])
 
 
 def hlo(*tensors: torch.Tensor, optimized: bool = False) -> str:
     """The StableHLO (or optimized HLO) pending behind these tensors (or all). Runs nothing."""
-    with engine.lock:
+    with session.lock:
         segment = _segment_behind(tensors)
         shardings = [sharding_of(buffer.array) for buffer in segment.inputs]
         lowered = lower_graph(segment.graph, segment.scalars, ScalarInputs((), ()), [], shardings)
@@ -78,14 +78,14 @@ def hlo(*tensors: torch.Tensor, optimized: bool = False) -> str:
 
 def pending_graph(*tensors: torch.Tensor) -> str:
     """The tape as text, a node per line, with these tensors (or all) as outputs. Runs nothing."""
-    with engine.lock:
+    with session.lock:
         segment = _segment_behind(tensors)
         return format_graph(segment.graph, segment.scalars)
 
 
 def draw_graph(*tensors: torch.Tensor) -> Picture:
     """The work pending behind these tensors (or all), as SVG text. Runs nothing."""
-    with engine.lock:
+    with session.lock:
         segment = _segment_behind(tensors)
         return draw(segment.graph, segment.scalars)
 
@@ -102,7 +102,7 @@ class LiveTensor:
 
 def live_tensors() -> list[LiveTensor]:
     """What the device holds, largest first. It searches the heap, so it is for debugging."""
-    with engine.lock:
+    with session.lock:
         found = [
             LiveTensor(cell.layout.shape, cell.layout.dtype, cell.layout.nbytes, cell.is_pending)
             for cell in gc.get_objects()
@@ -143,7 +143,7 @@ class configure:
 
 
 def _apply(changes: dict[str, Any]) -> None:
-    with engine.lock:
+    with session.lock:
         running = backend.started()
         platform = changes.get("platform", "auto")
         if running and platform not in ("auto", running.platform):
@@ -153,9 +153,9 @@ def _apply(changes: dict[str, Any]) -> None:
                 "choose the platform before the first operator"
             )
         if changes.get("mode", options.mode) != options.mode or "interpreter" in changes:
-            engine.cut("the mode changed")  # work runs in the mode that it was issued in
-            engine.countdown = 0
+            session.cut("the mode changed")  # work runs in the mode that it was issued in
+            session.countdown = 0
         for name, value in changes.items():
             setattr(options, name, value)
         if "source_lines" in changes:
-            engine.tape.nodes = new_nodes(engine.tape.nodes)
+            session.tape.nodes = new_nodes(session.tape.nodes)

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from torch_weft.device import module
-from torch_weft.device.tensors import DEVICE
+from torch_weft.dispatch.tensors import DEVICE
 
 
 class WeftAccelerator(Accelerator):

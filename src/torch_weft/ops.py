@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_weft.device.tensors import DEVICE
+from torch_weft.dispatch.tensors import DEVICE
 
 __all__ = ["nms", "nms_padded"]
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
-from torch_weft.device.tensors import DEVICE, cell_of, is_weft, locate
+from torch_weft.dispatch.tensors import DEVICE, cell_of, is_weft, locate
 from torch_weft.distributed import nodes
 from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.runtime import sharding
 from torch_weft.runtime.backend import backend, use_mesh
-from torch_weft.runtime.engine import engine
 from torch_weft.runtime.options import options
+from torch_weft.runtime.session import session
 
 __all__ = ["Mesh", "device_count", "mark_sharding", "shard_shape"]
 
@@ -94,7 +94,7 @@ class Mesh:
         if running.rank is not None:
             raise RuntimeError("a process that has joined a process group has only one device")
         if not running.mesh:
-            engine.cut("a mesh came into use")
+            session.cut("a mesh came into use")
             use_mesh(self._devices)
         elif running.mesh != self._devices:
             raise ValueError(
@@ -116,7 +116,7 @@ def mark_sharding(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
     axes = mesh._axes(spec, tensor.ndim)
     if mesh.size() == 1 or not tensor.numel():
         return tensor
-    with engine.lock:
+    with session.lock:
         mesh._activate()
         cell, layout, _ = locate(tensor)
         if not (layout.is_dense and layout.nbytes == cell.layout.nbytes):
@@ -125,12 +125,12 @@ def mark_sharding(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
         counts = [math.prod(mesh.shape()[axis] for axis in entry) for entry in axes]
         stored = [() if layout.shape[dim] % counts[dim] else axes[dim] for dim in layout.order]
         mark = sharding.marks[cell] = sharding.Mark(layout, mesh._sharding(stored))
-        if cell.buffer is not None and cell.layout is layout and not engine.is_capturing:
+        if cell.buffer is not None and cell.layout is layout and not session.is_capturing:
             with plain_kernels(), jax.enable_x64(True):
                 sharding.apply_mark(cell, mark)
         else:
             annotation = sharding.Annotation(mesh._sharding(axes))
-            call, tape = nodes.call_of(nodes.annotate, layout, layout, annotation), engine.tape
+            call, tape = nodes.call_of(nodes.annotate, layout, layout, annotation), session.tape
             tape.assign(cell, layout, tape.push(call, (tape.read(cell, layout, 0),)))
     return tensor
 
@@ -138,9 +138,9 @@ def mark_sharding(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
 def shard_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     """The shape of the part of `tensor`'s storage that each device holds. Launches pending work."""
     _check_tensor(tensor)
-    with engine.lock:
+    with session.lock:
         cell = cell_of(tensor)
-        engine.compute([cell])
+        session.compute([cell])
         with plain_kernels(), jax.enable_x64(True):
             sharding.restore_marks()
         array = cell.buffer and cell.buffer.array

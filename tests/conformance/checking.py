@@ -19,8 +19,8 @@ from tests.conformance.database import entries
 from tests.conformance.placement import Placement
 from tests.conformance.suites import SUITES
 from tests.helpers import forget_everything
-from torch_weft.device import inference
-from torch_weft.runtime.engine import engine
+from torch_weft.dispatch import inference
+from torch_weft.runtime.session import session
 
 
 @dataclasses.dataclass
@@ -74,13 +74,13 @@ def _brief(value):
 @contextlib.contextmanager
 def _set_up(suite, result):
     limit = 0 if suite.as_if_large else inference.MAX_PROBE_ELEMENTS
-    go_direct = (lambda: False) if suite.always_records else engine.go_direct
+    go_direct = (lambda: False) if suite.always_records else session.go_direct
     forget_everything()
     with (
         warnings.catch_warnings(action="ignore"),
         torch_weft.configure(strict=False, **suite.options),
         mock.patch.object(inference, "MAX_PROBE_ELEMENTS", limit),
-        mock.patch.object(engine, "go_direct", go_direct),
+        mock.patch.object(session, "go_direct", go_direct),
         noting_rules() as reached,
     ):
         warnings.filterwarnings("error", "weft could not compile")

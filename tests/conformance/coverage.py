@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from torch_weft.device import composites, memory
+from torch_weft.compiler.rules import schemas
+from torch_weft.compiler.rules.table import COMPOSITES, RULES, Rule
+from torch_weft.dispatch import composites, memory
 from torch_weft.internals.torch_names import DECOMPOSITIONS, has_kernel, overloads
-from torch_weft.lowerings import schemas
-from torch_weft.lowerings.table import COMPOSITES, RULES, Rule
 
 
 @functools.cache

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import torch_weft
 from tests.helpers import assert_matches_cpu
-from torch_weft.device import inference
-from torch_weft.device.probing import Question
+from torch_weft.dispatch import inference
+from torch_weft.dispatch.probing import Question
 
 pytestmark = pytest.mark.usefixtures("compiled")
 SMALL, LARGE = 6, 300  # the sides of a square

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import torch_weft
 from tests.helpers import assert_same, run_python
-from torch_weft.device.shims import autograd
-from torch_weft.lowerings.table import RULES
+from torch_weft.compiler.rules.table import RULES
+from torch_weft.patches import autograd
 from torch_weft.runtime import compiler, interpreter, launches
 
 

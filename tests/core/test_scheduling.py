@@ -13,12 +13,12 @@ from torch import nn
 import torch_weft
 from benchmarks import engines, workloads
 from tests.helpers import assert_matches_cpu, assert_same
-from torch_weft.device.tensors import cell_of
+from torch_weft.dispatch.tensors import cell_of
 from torch_weft.graph import loops
 from torch_weft.graph.checker import MalformedGraphError, check_graph
 from torch_weft.runtime import compiler, interpreter, launches
 from torch_weft.runtime.backend import backend
-from torch_weft.runtime.engine import engine
+from torch_weft.runtime.session import session
 
 
 def compiles():
@@ -94,7 +94,7 @@ def test_updates_reuse_the_buffer_and_earlier_reads_keep_their_values(compiled):
 def test_a_cut_outputs_only_what_is_alive(compiled):
     x = torch.ones(3).to("weft")
     kept = (x + 1).exp().sin()
-    assert len(engine.tape.segment().graph.outputs) == 1
+    assert len(session.tape.segment().graph.outputs) == 1
     kept.cpu()
     kept.cpu()
     assert torch_weft.metrics().executions == 1
@@ -142,7 +142,7 @@ def test_long_loop_without_reads_reuses_one_program():
     x, longest = torch.zeros(4, dtype=torch.float64, device="weft"), 0
     for _ in range(10_000):
         x = (x + 2) - 1
-        longest = max(longest, len(engine.tape.nodes))
+        longest = max(longest, len(session.tape.nodes))
     assert x.tolist() == [10_000] * 4
     assert longest <= 300
     assert compiles() == 1
@@ -160,7 +160,7 @@ def test_loop_that_keeps_every_value_is_cut_by_length(monkeypatch):
     history = [torch.zeros((), device="weft")]
     for _ in range(3000):
         history.append(history[-1] + 1)
-        assert len(engine.tape.nodes) <= 600
+        assert len(session.tape.nodes) <= 600
     assert history[-1].item() == 3000
 
 
@@ -218,7 +218,7 @@ def test_eager_mode_raises_at_the_call():
                 F.embedding(indices, table)
             except IndexError:
                 break
-            assert not engine.tape.nodes
+            assert not session.tape.nodes
         else:
             pytest.fail("no error")
 
@@ -246,7 +246,7 @@ def test_interpreter_frees_intermediates(monkeypatch):
 def test_checker_rejects_broken_graphs(compiled):
     x = torch.ones(2).to("weft")
     _kept = (x + 1).sum()
-    graph = engine.tape.segment().graph
+    graph = session.tape.segment().graph
     check_graph(graph)
     for broken, problem in [
         (graph._replace(operands=((), (2,), (1,))), "before it is defined"),

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import profile
 
 import torch_weft
-from torch_weft.runtime.engine import engine
+from torch_weft.runtime.session import session
 
 
 def next_line():
@@ -27,7 +27,7 @@ def test_profiler_shows_recording_compiles_and_executions(compiled):
 
 def test_hlo_names_the_operator(compiled):
     assert "aten.tanh.default" in torch_weft.hlo(torch.ones(3).to("weft").tanh())
-    assert type(engine.tape.nodes) is list
+    assert type(session.tape.nodes) is list
 
 
 def test_source_lines_reach_the_hlo_and_the_printed_graph(compiled):

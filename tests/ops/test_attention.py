@@ -12,8 +12,8 @@ from torch import nn
 import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same
 from tests.ops.gradients import assert_cases_match_cpu, with_gradients
-from torch_weft.lowerings.context import Target, lowering_for
-from torch_weft.lowerings.ops.attention import attention, attention_backward
+from torch_weft.compiler.rules.context import Target, lowering_for
+from torch_weft.compiler.rules.ops.attention import attention, attention_backward
 from torch_weft.runtime.backend import backend
 
 sdpa = F.scaled_dot_product_attention

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.gradients import assert_cases_match_cpu
-from torch_weft.device import inference
+from torch_weft.dispatch import inference
 
 pytestmark = pytest.mark.usefixtures("compiled")
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import torch_weft
 from tests.helpers import assert_matches_cpu
-from torch_weft.device import inference
+from torch_weft.dispatch import inference
 
 
 def bags_and_gradients(device, reduction, dtype=torch.float32, **options):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.ops.gradients import assert_cases_match_cpu
-from torch_weft.device import inference
+from torch_weft.dispatch import inference
 
 
 @pytest.mark.parametrize("probe_limit", [inference.MAX_PROBE_ELEMENTS, 0])

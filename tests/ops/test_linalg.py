@@ -10,7 +10,7 @@ from torch import linalg
 import torch_weft
 from tests.helpers import assert_same
 from tests.ops.gradients import assert_cases_match_cpu
-from torch_weft.device import inference
+from torch_weft.dispatch import inference
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated in favor of")

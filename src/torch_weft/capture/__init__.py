@@ -1,1 +1,1 @@
-"""Records a step once and replays it: `compile`, the `torch.compile` backend, and `export`."""
+"""Paths that a release gave out, and that must stay: in the manual, and in saved models."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_weft.compat import processes
-from torch_weft.device.tensors import DEVICE, DEVICE_TYPE
+from torch_weft.dispatch.tensors import DEVICE, DEVICE_TYPE
 from torch_weft.internals.interop_names import parse_to
 
 _XLA = re.compile(r"xla(:\d+)?")

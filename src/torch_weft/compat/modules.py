@@ -9,7 +9,7 @@ import torch
 
 from torch_weft import api, spmd
 from torch_weft.compat import collectives, metrics, processes, sharding, steps
-from torch_weft.device.tensors import DEVICE
+from torch_weft.dispatch.tensors import DEVICE
 
 
 def _from(module: Any, names: str) -> dict[str, Any]:

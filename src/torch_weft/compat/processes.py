@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_weft import api, spmd
-from torch_weft.device.tensors import DEVICE_TYPE
+from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.runtime.options import options
 
 

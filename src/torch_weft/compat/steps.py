@@ -10,8 +10,8 @@ import torch
 
 from torch_weft import api
 from torch_weft.compat import collectives, processes, sharding
-from torch_weft.device import rng
-from torch_weft.device.tensors import DEVICE
+from torch_weft.dispatch import rng
+from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.distributed.functional import Groups
 from torch_weft.internals.torch_names import pytree
 from torch_weft.runtime.backend import backend

@@ -1,1 +1,1 @@
-"""All that faces PyTorch: the registration of the device, its kernels and its tensors."""
+"""The device as users see it: `torch.weft`, streams, autocast, sparse and nested tensors."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from torch_weft.device.signatures import tensors_in
-from torch_weft.device.tensors import DEVICE_TYPE, is_weft
+from torch_weft.compiler.rules.schemas import with_defaults
+from torch_weft.dispatch.signatures import tensors_in
+from torch_weft.dispatch.tensors import DEVICE_TYPE, is_weft
 from torch_weft.internals.ecosystem_names import without_autocast
 from torch_weft.internals.torch_names import OpOverload, has_kernel, overloads
-from torch_weft.lowerings.schemas import with_defaults
 
 # Given the operator and its arguments, the dtype to cast them to, or None to leave them.
 Policy = Callable[[OpOverload, Sequence[Any], dict[str, Any]], torch.dtype | None]

@@ -17,12 +17,12 @@ from torch.accelerator import (
 )
 
 from torch_weft.device.memory_stats import free_and_total as mem_get_info
-from torch_weft.device.rng import default_generator
 from torch_weft.device.streams import Event, Stream, current_stream, set_stream, stream
-from torch_weft.device.tensors import DEVICE
-from torch_weft.device.transfers import check_device
+from torch_weft.dispatch.rng import default_generator
+from torch_weft.dispatch.tensors import DEVICE
+from torch_weft.dispatch.transfers import check_device
 from torch_weft.runtime.backend import backend, in_bad_fork, started
-from torch_weft.runtime.engine import engine
+from torch_weft.runtime.session import session
 
 __all__ = [
     "Event",
@@ -126,7 +126,7 @@ def get_device_properties(device: Any = None) -> DeviceProperties:
 def synchronize(device: Any = None) -> None:
     """Launch all pending work, and wait for the device."""
     set_device(device)
-    engine.synchronize()
+    session.synchronize()
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

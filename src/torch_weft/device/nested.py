@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_weft.compiler.rules.ops.transformer import KEY_PADDING
+from torch_weft.compiler.rules.schemas import with_defaults
 from torch_weft.internals.sparse_names import borrowed_kernel
 from torch_weft.internals.torch_names import OpOverload, pytree
-from torch_weft.lowerings.ops.transformer import KEY_PADDING
-from torch_weft.lowerings.schemas import with_defaults
 
 aten = torch.ops.aten
 

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_weft.device.fallback import run_on_cpu
+from torch_weft.compiler.rules import schemas
+from torch_weft.dispatch.fallback import run_on_cpu
 from torch_weft.internals.sparse_names import borrowed_kernel, from_parts, operators_for, parts
 from torch_weft.internals.torch_names import OpOverload
-from torch_weft.lowerings import schemas
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

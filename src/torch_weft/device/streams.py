@@ -6,18 +6,18 @@ from typing import Any, Self
 
 import torch
 
-from torch_weft.device.tensors import DEVICE
+from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.runtime import launches
 from torch_weft.runtime.backend import started
-from torch_weft.runtime.engine import engine
+from torch_weft.runtime.session import session
 
 
 def _is_idle() -> bool:
     """Launches what is pending, or a loop that polls would never end."""
     if started() is None:
         return True
-    with engine.lock:
-        engine.cut("a stream or an event was queried")
+    with session.lock:
+        session.cut("a stream or an event was queried")
         return all(launch.status.is_ready() for launch in launches.in_flight)
 
 
@@ -51,7 +51,7 @@ class Event(torch.Event):
 
     def synchronize(self) -> None:
         if not self._is_reached:
-            engine.synchronize()
+            session.synchronize()
             self._is_reached = True
 
     def elapsed_time(self, other: Any) -> float:
@@ -73,7 +73,7 @@ class Stream(torch.Stream):
         return _is_idle()
 
     def synchronize(self) -> None:
-        engine.synchronize()
+        session.synchronize()
 
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()

@@ -8,23 +8,23 @@ from typing import Any
 import jax
 import torch
 
-from torch_weft.device.tensors import DEVICE, locate, resolved, tensor_over
+from torch_weft.compiler.rules.context import Target
+from torch_weft.dispatch.tensors import DEVICE, locate, resolved, tensor_over
 from torch_weft.distributed import nodes, world
 from torch_weft.graph.layout import row_major
 from torch_weft.graph.nodes import Call, single_node_graph
 from torch_weft.graph.tape import Cell
 from torch_weft.internals.distributed_names import GLOO_PAIRS_BY_ID
 from torch_weft.internals.torch_names import plain_kernels
-from torch_weft.lowerings.context import Target
 from torch_weft.runtime import faults, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.compiler import Program, compile_graph, current_target
-from torch_weft.runtime.engine import engine
 from torch_weft.runtime.events import user_site
 from torch_weft.runtime.lower import ScalarInputs
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.ranks import Members, members_of
+from torch_weft.runtime.session import session
 
 Tensor = torch.Tensor
 
@@ -66,7 +66,7 @@ class Communicator:
     def _run(self, lower: nodes.Lowering, x: Tensor, shape: Sequence[int], *args: Any) -> Tensor:
         if x.layout != torch.strided:
             raise NotImplementedError(f"weft's collectives take dense tensors, not {x.layout}")
-        with engine.lock, plain_kernels():
+        with session.lock, plain_kernels():
             x = resolved(x.to(DEVICE))
             if self.size == 1 or not x.numel():
                 return x.reshape(shape).clone()
@@ -78,11 +78,11 @@ class Communicator:
             flat = row_major((math.prod(shape),), x.dtype)
             call = nodes.call_of(lower, cell.layout, flat, *args, self._members)
             counters.ops += 1
-            if engine.is_capturing and self._fits_any_program(lower):
+            if session.is_capturing and self._fits_any_program(lower):
                 result = _record(call, cell)
             else:
-                if cell.is_pending or engine.is_capturing or _tape_has_collectives():
-                    engine.cut("a collective is a program of its own")
+                if cell.is_pending or session.is_capturing or _tape_has_collectives():
+                    session.cut("a collective is a program of its own")
                 result = _launch(call, cell.buffer or Buffer(cell.layout))
             return tensor_over(result, row_major(shape, x.dtype))
 
@@ -98,9 +98,9 @@ class Communicator:
         """XLA gives ranks 30 seconds to find each other in their first collective: meet first."""
         one = row_major((1,), torch.int32)
         call = nodes.call_of(nodes.all_reduce, one, one, "sum", self._members)
-        with engine.lock, plain_kernels():
+        with session.lock, plain_kernels():
             if _tape_has_collectives():
-                engine.cut("ranks meet in a new group")
+                session.cut("ranks meet in a new group")
             _program(call, current_target())
             world.meet(self._members.ranks)
             _launch(call, Buffer(one))
@@ -131,11 +131,11 @@ def _check_reduction(x: Tensor, reduction: str) -> None:
 
 def _tape_has_collectives() -> bool:
     """They stay there if a capture ends in an exception."""
-    return any(members_of(engine.tape.nodes[slot][0]) for slot in engine.tape.sites)
+    return any(members_of(session.tape.nodes[slot][0]) for slot in session.tape.sites)
 
 
 def _record(call: Call, operand: Cell) -> Cell:
-    tape, layout = engine.tape, call.outputs[0]
+    tape, layout = session.tape, call.outputs[0]
     assert layout is not None
     slot = tape.push(call, (tape.contents(operand),))
     tape.sites[slot] = user_site()

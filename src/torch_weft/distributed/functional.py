@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torch_weft.device.tensors import DEVICE, is_weft
+from torch_weft.dispatch.tensors import DEVICE, is_weft
 from torch_weft.distributed import messages
 from torch_weft.distributed.communicator import Communicator, checked_rank, communicator
 from torch_weft.distributed.process_group import REDUCTION_NAMES

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_weft.device.tensors import DEVICE
+from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.distributed.communicator import communicator
 from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.runtime.backend import backend, in_bad_fork
-from torch_weft.runtime.engine import engine
+from torch_weft.runtime.session import session
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,9 +46,9 @@ class Transfer(dist.Work):
 def post(source: int, target: int, label: tuple[int, int], tensor: torch.Tensor) -> Transfer:
     if source == target:
         raise ValueError(f"rank {source} cannot send to itself")
-    with engine.lock:
-        if engine.is_capturing:
-            engine.cut("send and recv cannot be replayed")
+    with session.lock:
+        if session.is_capturing:
+            session.cut("send and recv cannot be replayed")
         # Registered last, it runs first: rank 0 must send before it waits for the others to exit.
         atexit.unregister(_send_before_exit)
         atexit.register(_send_before_exit)
@@ -59,7 +59,7 @@ def post(source: int, target: int, label: tuple[int, int], tensor: torch.Tensor)
 def flush() -> None:
     if not _posted:
         return
-    with engine.lock, plain_kernels():
+    with session.lock, plain_kernels():
         messages = sorted(_posted, key=lambda message: (message.source, message.target))
         _posted.clear()
         for message in messages:

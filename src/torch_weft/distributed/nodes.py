@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from jax import lax
 
+from torch_weft.compiler.rules.dtypes import Array, is_inexact
+from torch_weft.compiler.rules.table import rule
 from torch_weft.distributed import world
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Call, Hole
 from torch_weft.internals.torch_names import OpOverload
-from torch_weft.lowerings.dtypes import Array, is_inexact
-from torch_weft.lowerings.table import rule
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.ranks import Members, in_call_order, is_rank
 from torch_weft.runtime.sharding import Annotation

@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from torch_weft.device.shims import ddp
-from torch_weft.device.tensors import DEVICE_TYPE
+from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.distributed import messages, world
 from torch_weft.distributed.communicator import checked_rank, communicator
 from torch_weft.internals.distributed_names import work_from_future
 from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.patches import ddp
 from torch_weft.runtime.backend import backend
-from torch_weft.runtime.engine import engine
+from torch_weft.runtime.session import session
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
@@ -60,7 +60,7 @@ def _collective(method: Callable[..., Tensors]) -> Callable[..., dist.Work]:
 
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> dist.Work:
-        with engine.lock, plain_kernels():
+        with session.lock, plain_kernels():
             messages.flush()
             results = list(method(*args, **kwargs))
         future: torch.futures.Future[Any] = torch.futures.Future()
@@ -216,9 +216,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def barrier(self, opts: Any = None) -> Tensors:
-        engine.synchronize()
+        session.synchronize()
         self._peers.all_reduce(torch.zeros(1, dtype=torch.int32), "sum")
-        engine.synchronize()
+        session.synchronize()
         return []
 
     def send(self, tensors: Tensors, target: int, tag: int) -> dist.Work:

@@ -25,8 +25,8 @@ from torch_weft.internals.distributed_names import (
 from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.runtime import backend, launches
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.engine import engine
 from torch_weft.runtime.options import options
+from torch_weft.runtime.session import session
 
 _HEARTBEAT_SECONDS = (10, 100)  # a busy host must not be taken for a dead one
 _timeout = timedelta(minutes=30)
@@ -46,7 +46,7 @@ def joining(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -
     limit = f"--xla_cpu_collective_timeout_seconds={math.ceil(timeout.total_seconds())}"
     os.environ["XLA_FLAGS"] = f"{limit} {flags or ''}"
     try:
-        with engine.lock:
+        with session.lock:
             if not jax.distributed.is_initialized():
                 _release_device()
                 _connect(store, rank, world_size)
@@ -67,7 +67,7 @@ def _release_device() -> None:
     if running := backend.started():
         if running.mesh:
             raise RuntimeError("a process that shards over a mesh cannot join a process group")
-        engine.synchronize()
+        session.synchronize()
         with plain_kernels(), jax.enable_x64(True):
             for buffer in gc.get_objects():
                 if type(buffer) is Buffer and buffer.array is not None:

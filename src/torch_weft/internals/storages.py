@@ -39,7 +39,7 @@ _swap = getattr(_C.StorageBase, "_swap_data_ptr_", None) or _swap_by_fields()
 
 
 def give_size(storage: Any, nbytes: int) -> None:
-    """Give an empty storage a size and an address, or empty a full one. Needs the engine's lock."""
+    """Give an empty storage a size and an address, or empty a full one. Needs the lock."""
     global _next_address
     address = _next_address
     _next_address = (address + nbytes + 64) & _ADDRESS_MASK

@@ -1,4 +1,4 @@
-"""PyTorch's private names. Patches to PyTorch are in `device/shims`."""
+"""PyTorch's private names. Patches to PyTorch are in `patches`."""
 
 import functools
 from collections.abc import Callable, Iterator

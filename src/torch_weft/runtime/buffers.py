@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.graph.layout import Layout
 from torch_weft.internals.jax_names import export_dlpack, upload
 from torch_weft.internals.torch_names import from_dlpack, restride
-from torch_weft.lowerings.dtypes import numpy_dtype
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.faults import Fault
 

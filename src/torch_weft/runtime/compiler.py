@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import torch
 
+from torch_weft.compiler.rules.context import Target
 from torch_weft.graph.nodes import Graph, Scalar
 from torch_weft.graph.printer import format_graph
 from torch_weft.internals.cache_names import clear_traces
-from torch_weft.lowerings.context import Target
 from torch_weft.runtime import disk_cache, events
 from torch_weft.runtime.allocator import release_freed_memory
 from torch_weft.runtime.backend import backend

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from torch_weft.compiler.rules.table import aten, rule_for
 from torch_weft.graph.nodes import Builtin, Call, Graph
-from torch_weft.lowerings.table import aten, rule_for
 
 _MAX_REPEATED_OPERATORS = 3
 _LARGE_PRODUCT = 1 << 27  # multiplications

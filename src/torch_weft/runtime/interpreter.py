@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from torch_weft.compiler.rules.context import Target
+from torch_weft.compiler.rules.schemas import returns_self
+from torch_weft.compiler.rules.table import rule_for
 from torch_weft.graph.layout import Layout, row_major
 from torch_weft.graph.nodes import Builtin, Call, Graph, Scalar, single_node_graph
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import OpOverload, entry_point, has_kernel
-from torch_weft.lowerings.context import Target
-from torch_weft.lowerings.schemas import returns_self
-from torch_weft.lowerings.table import rule_for
 from torch_weft.runtime import faults, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer, allocate, view_of

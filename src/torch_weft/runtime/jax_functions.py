@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax.extend.core import jaxpr_as_fun
 
-from torch_weft.lowerings.dtypes import is_inexact, numpy_dtype
+from torch_weft.compiler.rules.dtypes import is_inexact, numpy_dtype
 from torch_weft.runtime.backend import backend
 
 Types = Sequence[jax.ShapeDtypeStruct]

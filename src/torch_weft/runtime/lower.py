@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from torch_weft.compiler.rules import memory
+from torch_weft.compiler.rules.context import Check, Target, lowering_for
+from torch_weft.compiler.rules.dtypes import cast, numpy_dtype
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Graph, Scalar
 from torch_weft.internals.jax_names import with_weak_type
-from torch_weft.lowerings import memory
-from torch_weft.lowerings.context import Check, Target, lowering_for
-from torch_weft.lowerings.dtypes import cast, numpy_dtype
 from torch_weft.runtime.fusion import Plan
 from torch_weft.runtime.lower_node import lower_node
 

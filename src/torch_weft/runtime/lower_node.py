@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from torch_weft.compiler.rules import memory
+from torch_weft.compiler.rules.dtypes import cast, numpy_dtype, opaque
+from torch_weft.compiler.rules.ops.losses import cross_entropy_backward
+from torch_weft.compiler.rules.ops.matmul import product, transposed_product
+from torch_weft.compiler.rules.table import rule_for
 from torch_weft.graph.layout import Layout, row_major
 from torch_weft.graph.nodes import Builtin, Call, Graph
-from torch_weft.lowerings import memory
-from torch_weft.lowerings.dtypes import cast, numpy_dtype, opaque
-from torch_weft.lowerings.ops.losses import cross_entropy_backward
-from torch_weft.lowerings.ops.matmul import product, transposed_product
-from torch_weft.lowerings.table import rule_for
 from torch_weft.runtime.fusion import Plan, is_elementwise
 
 Values = dict[int, jax.Array]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_weft.compiler.rules.context import Target
 from torch_weft.graph.nodes import Graph, Scalar
-from torch_weft.lowerings.context import Target
 from torch_weft.runtime import events
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.changes import describe_change, describe_scalar_change

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from torch_weft.compiler.rules.context import require
 from torch_weft.graph.nodes import Call, Graph
 from torch_weft.internals.distributed_names import local_launcher
-from torch_weft.lowerings.context import require
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.placement import Function, Placement
 

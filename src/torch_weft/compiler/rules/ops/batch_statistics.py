@@ -1,0 +1,99 @@
+"""The steps of batch normalisation that `SyncBatchNorm` calls between its collectives.
+
+PyTorch has them on accelerators only, so they are composites.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_weft.compiler.rules.table import aten, composite
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _other_dims(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _per_channel(x: Tensor, vector: Tensor) -> Tensor:
+    return vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _update(running: Any, mean: Tensor, variance: Tensor, count: Any, momentum: float) -> None:
+    for old, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
+        if old is not None:
+            old.copy_(momentum * new + (1 - momentum) * old)
+
+
+@composite(aten.batch_norm_stats.default, probe=False)
+def statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(_widen(x), _other_dims(x), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+@composite(aten.batch_norm_update_stats.default)
+def update_statistics(
+    x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
+) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(_widen(x), _other_dims(x), correction=0)
+    _update((running_mean, running_var), mean, variance, x.numel() // x.shape[1], momentum)
+    dtype = (x if running_mean is None else running_mean).dtype
+    return mean.to(dtype), variance.to(dtype)
+
+
+@composite(aten.batch_norm_gather_stats_with_counts.default, probe=False)
+@composite(aten.batch_norm_gather_stats.default, probe=False)
+def gather_statistics(x: Tensor, means: Tensor, scales: Tensor, *rest: Any) -> Any:
+    """`means` and `scales` have a row for each process."""
+    *running, momentum, eps, counts = rest
+    if not isinstance(counts, Tensor):
+        counts = means.new_full((len(means),), counts)
+    counts = counts.to(means.dtype)[:, None]
+    count = counts.sum()
+    mean = (means * counts).sum(0) / count
+    spreads = scales.pow(-2) - eps + (means - mean).square()
+    variance = torch.where(counts > 0, spreads * counts, 0).sum(0) / count
+    _update(running, mean, variance, count, momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+@composite(aten.batch_norm_elemt.default, probe=False)
+def normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor, eps: float
+) -> Tensor:
+    gain = scale if weight is None else scale * weight
+    result = (x - _per_channel(x, mean)) * _per_channel(x, gain)
+    return (result if bias is None else result + _per_channel(x, bias)).to(x.dtype)
+
+
+@composite(aten.batch_norm_backward_reduce.default, probe=False)
+def gradient_sums(
+    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, *wanted: bool
+) -> tuple[Tensor | None, ...]:
+    total = _widen(grad).sum(_other_dims(x))
+    along = (grad * (x - _per_channel(x, mean))).sum(_other_dims(x))
+    dtype = (mean if weight is None else weight).dtype
+    results = total, along, (along * scale).to(dtype), total.to(dtype)
+    return tuple(r if w else None for r, w in zip(results, (wanted[0], *wanted), strict=True))
+
+
+@composite(aten.batch_norm_backward_elemt.default, probe=False)
+def input_gradient(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    total: Tensor,
+    along: Tensor,
+    counts: Tensor,
+) -> Tensor:
+    count = counts.sum()
+    vectors = mean, total / count, along * scale.square() / count
+    mean, offset, slope = (_per_channel(x, vector) for vector in vectors)
+    gain = _per_channel(x, scale if weight is None else scale * weight)
+    return ((grad - offset - (x - mean) * slope) * gain).to(x.dtype)

@@ -1,0 +1,43 @@
+"""Embedding tables."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from torch_weft.compiler.rules.context import require
+from torch_weft.compiler.rules.dtypes import Array, Number, cast, widen
+from torch_weft.compiler.rules.indices import read_at, reduce_at, require_in_bounds
+from torch_weft.compiler.rules.table import aten, rule
+
+
+@rule(aten.embedding, can_fail=True)
+def embedding(weight: Array, indices: Array, *gradient_options: Any, out: Any) -> Array:
+    rows = len(weight)
+    message = f"index {{}} is out of range for an embedding of {rows} rows"
+    require((indices >= 0) & (indices < rows), IndexError, message, indices)
+    return read_at(weight, (indices,), out)
+
+
+@rule(aten.embedding_dense_backward)
+def embedding_backward(
+    grad: Array, indices: Array, rows: int, padding_index: int, scale_by_frequency: bool
+) -> Array:
+    indices = indices.ravel()
+    grad = widen(grad).reshape(indices.size, grad.shape[-1])
+    if scale_by_frequency and rows:
+        grad = grad / jnp.zeros(rows, grad.dtype).at[indices].add(1)[indices, None]
+    if padding_index >= 0:
+        indices = jnp.where(indices == padding_index, rows, indices)
+    return reduce_at(jnp.zeros((rows, grad.shape[1]), grad.dtype), (indices,), grad, "sum")
+
+
+@rule(aten.embedding_renorm.default, can_fail=True, varying=("max_norm",))
+def embedding_renorm(weight: Array, indices: Array, max_norm: Number, norm_type: float) -> Array:
+    require_in_bounds(indices, 0, len(weight), wraps=True)
+    if not weight.size:
+        return weight
+    rows = widen(weight.at[indices].get(mode="clip"))
+    norms = jnp.linalg.norm(rows, norm_type, axis=-1, keepdims=True)
+    limit = cast(max_norm, norms.dtype)
+    scaled = jnp.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+    return reduce_at(weight, (indices,), scaled, None)

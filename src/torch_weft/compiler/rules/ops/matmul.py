@@ -1,0 +1,150 @@
+"""Matrix products."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+from torch_weft.compiler.rules.context import target
+from torch_weft.compiler.rules.dtypes import (
+    Array,
+    Number,
+    accumulation_dtype,
+    cast,
+    is_constant,
+    widen,
+)
+from torch_weft.compiler.rules.ops.arithmetic import scaled
+from torch_weft.compiler.rules.table import ALL, aten, rule
+
+
+def precision(allow_fast: bool) -> lax.Precision:
+    return lax.Precision.DEFAULT if allow_fast else lax.Precision.HIGHEST
+
+
+def contract(a: Array, b: Array, dimensions: Any) -> Array:
+    """`lax.dot_general`, accumulated and returned in float32 at least."""
+    if target().platform == "cpu":  # its fast kernels are for float32
+        a, b = widen(a), widen(b)
+    dtype = accumulation_dtype(a.dtype)
+    return lax.dot_general(a, b, dimensions, precision(target().fast_matmul), dtype)
+
+
+@rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+def product(a: Array, b: Array) -> Array:
+    batch = tuple(range(a.ndim - 2))
+    return contract(a, b, (((a.ndim - 1,), (len(batch),)), (batch, batch)))
+
+
+def transposed_product(a: Array, b: Array) -> Array:
+    """For an `a` that is stored transposed, which on the CPU only Eigen takes.
+
+    YNNPACK beats Eigen by more than it costs to transpose the smaller factor.
+    """
+    stored = lax.optimization_barrier
+    if a.size <= b.size:
+        return product(stored(a), b)
+    # Flat, or XLA would leave the result transposed, for each of its readers to undo.
+    return stored(product(stored(b.T), a.T).T.ravel()).reshape(len(a), -1)
+
+
+@rule(aten.mm.dtype, aten.bmm.dtype)
+def product_as(a: Array, b: Array, out_dtype: Any) -> Array:
+    return product(a, b)
+
+
+@rule(aten.vdot)
+def vdot(a: Array, b: Array) -> Array:
+    return product(a.conj(), b)
+
+
+@rule(aten._int_mm)
+def int_mm(a: Array, b: Array) -> Array:
+    return lax.dot_general(a, b, (((1,), (0,)), ((), ())), preferred_element_type=np.int32)
+
+
+@rule(aten._weight_int8pack_mm)
+def weight_int8pack_mm(x: Array, weight: Array, scales: Array) -> Array:
+    return product(x, cast(weight, x.dtype).T) * widen(scales)
+
+
+def _weighted_sum(x: Array, update: Array, beta: Number, alpha: Number) -> Array:
+    x, update = cast(x, update.dtype), scaled(update, alpha)
+    # With beta = 0, x is ignored even where it is NaN.
+    if is_constant(beta):
+        return update + scaled(x, beta) if beta else update
+    return jnp.where(beta == 0, update, update + scaled(x, beta))
+
+
+@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv, varying=(ALL,))
+def add_product(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
+    return _weighted_sum(x, product(a, b), beta, alpha)
+
+
+def _infer_add_product_as(
+    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, **_: Any
+) -> torch.Tensor:
+    """PyTorch's meta kernel takes `out_dtype` for `beta`."""
+    result = (aten.mm.dtype if a.ndim == 2 else aten.bmm.dtype)(a, b, out_dtype)
+    return result.copy_(x.expand_as(result))
+
+
+@rule(aten.addmm.dtype, aten.baddbmm.dtype, varying=(ALL,), infer=_infer_add_product_as)
+def add_product_as(
+    x: Array, a: Array, b: Array, out_dtype: Any, beta: Number, alpha: Number
+) -> Array:
+    return add_product(x, a, b, beta, alpha)
+
+
+@rule(aten._addmm_activation, varying=(ALL,))
+def addmm_activation(
+    x: Array, a: Array, b: Array, beta: Number, alpha: Number, use_gelu: bool
+) -> Array:
+    result = add_product(x, a, b, beta, alpha)
+    return jax.nn.gelu(result, approximate=False) if use_gelu else jnp.maximum(result, 0)
+
+
+@rule(aten.addbmm, varying=(ALL,))
+def addbmm(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
+    return _weighted_sum(x, contract(a, b, (((0, 2), (0, 1)), ((), ()))), beta, alpha)
+
+
+@rule(aten.addr, varying=(ALL,))
+def addr(x: Array, a: Array, b: Array, beta: Number, alpha: Number, *, out: Any) -> Array:
+    a, b = (widen(cast(vector, out.dtype)) for vector in (a, b))
+    return _weighted_sum(x, a[:, None] * b, beta, alpha)
+
+
+@rule(aten.linalg_cross)
+def cross(a: Array, b: Array, dim: int) -> Array:
+    return jnp.cross(widen(a), widen(b), axis=dim)
+
+
+@rule(aten._trilinear)
+def trilinear(
+    a: Array,
+    b: Array,
+    c: Array,
+    a_lacks: Sequence[int],
+    b_lacks: Sequence[int],
+    c_lacks: Sequence[int],
+    summed: Sequence[int],
+    unroll_dim: int,
+    *,
+    out: Any,
+) -> Array:
+    """The product of three tensors that each lack some dimensions, summed over some."""
+    ndim = a.ndim + len(a_lacks)
+
+    def all_but(dims: Sequence[int]) -> list[int]:
+        return sorted(set(range(ndim)) - {dim % ndim for dim in dims})
+
+    labels = [all_but(dims) for dims in (a_lacks, b_lacks, c_lacks)]
+    kept = [dim for dim in all_but(summed) if any(dim in own for own in labels)]
+    operands = [part for pair in zip(map(widen, (a, b, c)), labels, strict=True) for part in pair]
+    result = jnp.einsum(*operands, kept, precision=precision(target().fast_matmul))
+    return result.reshape(out.shape)

@@ -1,0 +1,153 @@
+"""The source of randomness: uniform numbers, and dropout. `samplers` builds on them.
+
+The stream is SplitMix64: hash i is that of `stream + (i + 1) * GAMMA`, and gives one float64 or two
+narrower numbers. It is written once for XLA and once in PyTorch's integer operators, so that every
+speed draws the same numbers.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+from torch_weft.compiler.rules.arguments import refuse_what_cpu_refuses
+from torch_weft.compiler.rules.dtypes import Array, Number, cast, widen
+from torch_weft.compiler.rules.elementwise import elementwise
+from torch_weft.compiler.rules.table import aten, rule
+
+GAMMA = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_LAST_SHIFT = 31
+_CPU_CHUNK = 1 << 15  # hashes: three arrays of them stay in the cache
+
+
+def as_signed(value: int) -> int:
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def mix(state: Any, constant: Any = lambda value: value) -> Any:
+    """SplitMix64's hash, of a uint64 array; `constant` makes its constants of that type."""
+    for shift, factor in _ROUNDS:
+        state = (state ^ (state >> constant(shift))) * constant(factor) & constant((1 << 64) - 1)
+    return state ^ (state >> constant(_LAST_SHIFT))
+
+
+def hashes(index: Array | int, stream: Number) -> Array:
+    start = cast(cast(stream, np.int64), np.uint64)
+    return mix(start + (cast(index, np.uint64) + np.uint64(1)) * np.uint64(GAMMA), np.uint64)
+
+
+def jax_key(stream: Number) -> Array:
+    """For JAX's own samplers."""
+    words = lax.bitcast_convert_type(hashes(0, stream), np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def precision(info: Any) -> int:
+    """The significant bits of the type that a `finfo` describes."""
+    return 1 - round(math.log2(float(info.eps)))
+
+
+def uniform(shape: Sequence[int], dtype: Any, stream: Number) -> Array:
+    """Multiples of 2 ** -precision in [0, 1), as float32 or float64."""
+    digits = precision(jnp.finfo(dtype))
+    index = lax.iota(np.uint64, math.prod(shape)).reshape(shape)
+    if digits > 32:
+        bits = cast(hashes(index, stream), np.int64)
+    else:
+        one = np.uint64(1)
+        bits = cast(hashes(index >> one, stream) >> (index & one) * np.uint64(32), np.int32)
+    return cast(bits & (1 << digits) - 1, np.float64 if digits > 32 else np.float32) * 2.0**-digits
+
+
+def _hash_steps(count: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(1, count + 1, device=device).mul_(as_signed(GAMMA))
+
+
+_cpu_steps = functools.cache(functools.partial(_hash_steps, _CPU_CHUNK, torch.device("cpu")))
+
+
+def _uniform_with_torch(size: Sequence[int], *, stream: int, **options: Any) -> torch.Tensor:
+    result = torch.empty(size, dtype=options.get("dtype"), device=options["device"])
+    digits = precision(torch.finfo(result.dtype))
+    flat = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
+    word, per_hash = (torch.int64, 1) if digits > 32 else (torch.int32, 2)
+    steps = _cpu_steps() if flat.is_cpu else _hash_steps(len(flat) // per_hash + 1, flat.device)
+    for number, part in enumerate(flat.split(len(steps) * per_hash)):
+        start = as_signed(stream + number * len(steps) * GAMMA)
+        state = steps[: -(-len(part) // per_hash)] + start
+        for shift, factor in _ROUNDS:
+            _xor_shift_(state, shift).mul_(as_signed(factor))
+        words = _xor_shift_(state, _LAST_SHIFT).view(word)[: len(part)]
+        part.copy_(words.bitwise_and_((1 << digits) - 1))
+    return result.mul_(2.0**-digits)
+
+
+def _xor_shift_(state: torch.Tensor, shift: int) -> torch.Tensor:
+    return state.bitwise_xor_((state >> shift).bitwise_and_((1 << 64 - shift) - 1))
+
+
+def _infer_rand(size: Sequence[int], *, dtype: Any = None, **_: Any) -> torch.Tensor:
+    refuse_what_cpu_refuses(aten.rand.generator, None, (1,), dtype=dtype)
+    return torch.empty(size, dtype=dtype, device="meta")
+
+
+@rule(
+    aten.rand.default,
+    aten.rand.generator,
+    is_random=True,
+    torch_kernel=_uniform_with_torch,
+    infer=_infer_rand,
+)
+def rand(size: Sequence[int], *, out: Any, stream: Number) -> Array:
+    real = jnp.finfo(out.dtype).dtype
+    if real == out.dtype:
+        return uniform(size, real, stream)
+    pairs = uniform((*size, 2), real, stream)
+    return lax.complex(pairs[..., 0], pairs[..., 1])
+
+
+def draw(like: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+    """Uniform numbers in [0, 1) with the shape of `like`, in float32 at least."""
+    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+    return torch.rand(like.shape, dtype=dtype, device=like.device, generator=generator)
+
+
+def _dropout_with_torch(
+    x: torch.Tensor, p: float, train: bool | None, *, stream: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    p = 0.0 if train is False else p
+    numbers = _uniform_with_torch(x.shape, stream=stream, dtype=torch.float32, device=x.device)
+    keep = numbers.ge_(p).to(x.dtype)  # a product with a bool tensor is not vectorized
+    return (x * keep).mul_(1 / (1 - p) if p < 1 else 0), numbers.bool()
+
+
+def _infer_dropout(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """PyTorch's meta kernel takes a millisecond, which each new shape would pay."""
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
+@rule(
+    aten.native_dropout,
+    varying=("p",),
+    is_random=True,
+    torch_kernel=_dropout_with_torch,
+    infer=_infer_dropout,
+)
+def dropout(x: Array, p: Number, train: bool | None, *, stream: Number) -> tuple[Array, Array]:
+    x, p = widen(x), cast(0.0 if train is False else p, np.float64)
+    keep = uniform(x.shape, np.float32, stream) >= cast(p, np.float32)
+    return dropout_backward(
+        x, cast(keep, x.dtype), cast(jnp.where(p < 1, 1 / (1 - p), 0), x.dtype)
+    ), keep
+
+
+@elementwise(aten.native_dropout_backward)
+def dropout_backward(grad: Array, keep: Array, scale: Array) -> Array:
+    return grad * keep * scale

@@ -1,0 +1,203 @@
+"""Reductions over dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_weft.compiler.rules.context import target
+from torch_weft.compiler.rules.dtypes import (
+    Array,
+    Number,
+    accumulation_dtype,
+    cast,
+    is_complex,
+    is_float,
+    widen,
+)
+from torch_weft.compiler.rules.elementwise import divide
+from torch_weft.compiler.rules.table import aten, rule
+
+Dims = int | Sequence[int] | None
+
+
+def axes(x: Array, dim: Dims) -> tuple[int, ...]:
+    """No dimensions means all of them, and a 0-dim tensor accepts dimension 0."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return tuple(d % x.ndim for d in dims) if x.ndim else ()
+
+
+def _count(x: Array, dim: Dims) -> int:
+    return math.prod(x.shape[axis] for axis in axes(x, dim))
+
+
+def accumulated(x: Array, out: Any) -> Array:
+    """`x` as the result's dtype holds it, in the dtype in which PyTorch adds it up."""
+    return cast(cast(x, out.dtype), accumulation_dtype(out.dtype))
+
+
+@rule(aten.sum)
+def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
+    return accumulated(x, out).sum(axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.mean)
+def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
+    return divide(sum_(x, dim, keepdim, out=out), _count(x, dim))
+
+
+@rule(aten.nansum)
+def nansum(x: Array, dim: Dims, keepdim: bool, *, out: Any) -> Array:
+    return sum_(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), dim, keepdim, out=out)
+
+
+@rule(aten.prod)
+def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
+    return accumulated(x, out).prod(axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.count_nonzero)
+def count_nonzero(x: Array, dim: Dims) -> Array:
+    return cast(x, bool).sum(axes(x, dim))
+
+
+@rule(aten.logsumexp)
+def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: Any) -> Array:
+    x, over = accumulated(x, out), axes(x, dim)
+    peak = x.real.max(over, keepdims=True, initial=-jnp.inf)
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    result = lax.log(lax.exp(x - peak).sum(over, keepdims=True)) + peak
+    return result.reshape(out.shape)
+
+
+@rule(aten.var.correction)
+def var(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
+    x, over, count = widen(x), axes(x, dim), _count(x, dim)
+    if is_complex(x.dtype):
+        real, imag = (var(p, dim, correction=correction, keepdim=keepdim) for p in (x.real, x.imag))
+        return real + imag
+    # Measured from one of the elements, equal elements have a variance of exactly 0.
+    x = x - x[tuple(slice(1 if axis in over else None) for axis in range(x.ndim))]
+    x = x - x.sum(over, keepdims=True) / count
+    freedom = max(count - (1 if correction is None else correction), 0)
+    return divide((x * x).sum(over, keepdims=keepdim), freedom)
+
+
+@rule(aten.std.correction)
+def std(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
+    return jnp.sqrt(var(x, dim, correction=correction, keepdim=keepdim))
+
+
+@rule(aten.var_mean.correction)
+def var_mean(
+    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: Any
+) -> tuple[Array, Array]:
+    return var(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
+
+
+@rule(aten.std_mean.correction)
+def std_mean(
+    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: Any
+) -> tuple[Array, Array]:
+    return std(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
+
+
+def _keeping_nan(reduce: Any, x: Array, dim: Dims, keepdim: bool, **initial: Any) -> Array:
+    """XLA's CPU backend gives long reductions to a library whose extremes skip NaN."""
+    over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
+    extreme = reduce(x, **over, **initial)
+    if not is_float(x.dtype) or target().platform != "cpu":
+        return extreme
+    return jnp.where(jnp.any(jnp.isnan(x), **over), jnp.nan, extreme)
+
+
+@rule(aten.amax, aten.max.default)
+def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return _keeping_nan(jnp.max, x, dim, keepdim)
+
+
+@rule(aten.amin, aten.min.default)
+def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return _keeping_nan(jnp.min, x, dim, keepdim)
+
+
+@rule(aten.aminmax, aten._aminmax)
+def aminmax(x: Array, dim: Dims = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return amin(x, dim, keepdim), amax(x, dim, keepdim)
+
+
+@rule(aten.argmax)
+def argmax(x: Array, dim: int | None, keepdim: bool) -> Array:
+    return jnp.argmax(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@rule(aten.argmin)
+def argmin(x: Array, dim: int | None, keepdim: bool) -> Array:
+    return jnp.argmin(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@rule(aten.max.dim)
+def max_with_index(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return amax(x, dim, keepdim), argmax(x, dim, keepdim)
+
+
+@rule(aten.min.dim)
+def min_with_index(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return amin(x, dim, keepdim), argmin(x, dim, keepdim)
+
+
+@rule(aten.any)
+def any_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return cast(x, bool).any(() if dim == [] else axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.all)
+def all_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return cast(x, bool).all(() if dim == [] else axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.hash_tensor)
+def xor_sum(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: Any) -> Array:
+    wide = cast(x, np.float64 if is_float(x.dtype) else np.int64)
+    bits = lax.bitcast_convert_type(wide, np.uint64)
+    return lax.reduce_xor(bits, axes(x, dim)).reshape(out.shape)
+
+
+def _magnitudes(x: Array, dtype: Any) -> Array:
+    return jnp.abs(widen(x if dtype is None else cast(x, dtype)))
+
+
+@rule(aten.linalg_vector_norm, aten.norm)
+def vector_norm(
+    x: Array, order: Number, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Array:
+    size, order = _magnitudes(x, dtype), 2 if order is None else order
+    over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
+    if order == 0:
+        return (size != 0).sum(**over)
+    if order == jnp.inf:
+        return _keeping_nan(jnp.max, size, dim, keepdim, initial=0)
+    if order == -jnp.inf:
+        return _keeping_nan(jnp.min, size, dim, keepdim, initial=jnp.inf)
+    if _count(x, dim) == 1:  # its power might overflow
+        return size.sum(**over)
+    if order == 2:
+        return jnp.sqrt((size * size).sum(**over))
+    return (size**order).sum(**over) ** (1 / order)
+
+
+if hasattr(aten, "linalg__powsum"):  # not in every supported PyTorch
+
+    @rule(aten.linalg__powsum)
+    def power_sum(x: Array, order: Number, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+        return (_magnitudes(x, dtype) ** order).sum(axes(x, dim), keepdims=keepdim)
+
+
+@rule(aten.renorm)
+def renorm(x: Array, order: Number, dim: int, limit: Number) -> Array:
+    others = [axis for axis in range(x.ndim) if axis != dim % x.ndim]
+    norm = vector_norm(x, order, others, keepdim=True)
+    return widen(x) * jnp.where(norm > limit, limit / (norm + 1e-7), 1)

@@ -1,0 +1,137 @@
+"""Sorting, and selection by rank. NaN is greater than every number, and ties keep their order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+from torch_weft.compiler.rules.context import target
+from torch_weft.compiler.rules.dtypes import Array, cast, is_float, widen
+from torch_weft.compiler.rules.table import aten, rule
+
+Indexed = tuple[Array, Array]
+# From here on, ATen's kernels win by more than a cut costs, where XLA must sort pairs or all.
+_LARGE = 1 << 16
+_WIDEN_TO_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def ordering_keys(x: Array) -> Array:
+    """Signed integers of 32 or 64 bits that are ordered as `x` is. XLA compares those fastest."""
+    if not is_float(x.dtype):
+        if x.dtype == np.uint64:
+            return cast(x ^ np.uint64(1 << 63), np.int64)
+        return cast(x, np.promote_types(x.dtype, np.int32))
+    x = widen(x)
+    bits = lax.bitcast_convert_type(x, np.int32 if x.dtype == np.float32 else np.int64)
+    largest = np.iinfo(bits.dtype).max
+    return jnp.where(jnp.isnan(x), largest, jnp.where(bits < 0, -(bits & largest), bits))
+
+
+def _sorting_order(x: Array, descending: bool = False) -> Array:
+    """Along the last dimension."""
+    keys = ~ordering_keys(x) if descending else ordering_keys(x)
+    is_short = x.shape[-1] < 1 << 31
+    index = lax.broadcasted_iota(np.int32 if is_short else np.int64, x.shape, x.ndim - 1)
+    if keys.dtype == np.int32 and is_short and target().platform == "cpu":
+        # XLA's CPU sort is several times faster on one array than on a pair.
+        return lax.sort(cast(keys, np.int64) << 32 | index, is_stable=False) & 0xFFFFFFFF
+    return lax.sort((keys, index), is_stable=True)[1]
+
+
+def _select(x: Array, dim: int, out: Any, choose: Callable[[Array], Array]) -> Indexed:
+    """The elements and indices that `choose` picks along the last dimension of its argument."""
+    if not x.size or not x.ndim:
+        return jnp.resize(x, out[0].shape), jnp.zeros(out[0].shape, np.int64)
+    rows = jnp.moveaxis(x, dim, -1)
+    index = choose(rows)
+    values, index = (
+        jnp.moveaxis(a, -1, dim).reshape(out[0].shape) for a in (_at(rows, index), index)
+    )
+    return values, index
+
+
+def _at(rows: Array, index: Array) -> Array:
+    return jnp.take_along_axis(rows, index, -1, mode="promise_in_bounds")
+
+
+def _is_large(x: torch.Tensor) -> bool:
+    return x.numel() >= _LARGE
+
+
+@rule(aten.sort.default, aten.sort.stable, prefers_aten=lambda x: _is_large(x) and x.itemsize == 8)
+def sort(x: Array, dim: int, descending: bool, stable: bool | None = None, *, out: Any) -> Indexed:
+    return _select(x, dim, out, lambda rows: _sorting_order(rows, descending))
+
+
+@rule(aten.topk, prefers_aten=lambda x: _is_large(x) and x.dtype not in _WIDEN_TO_FLOAT32)
+def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, out: Any) -> Indexed:
+    def choose(rows: Array) -> Array:
+        rows = widen(rows)
+        if rows.dtype != np.float32:  # XLA has a fast kernel for no other
+            return _sorting_order(rows, descending=largest)[..., :k]
+        # That kernel puts a NaN first or last according to its sign bit.
+        nan = np.copysign(np.float32("nan"), np.float32(1 if largest else -1))
+        return lax.top_k(jnp.where(jnp.isnan(rows), nan, rows if largest else -rows), k)[1]
+
+    return _select(x, dim, out, choose)
+
+
+@rule(aten.kthvalue, prefers_aten=_is_large)
+def kthvalue(x: Array, k: int, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+    return _select(x, dim, out, lambda rows: _sorting_order(rows)[..., k - 1 : k])
+
+
+def _median_index(rows: Array) -> Array:
+    is_nan, middle = jnp.isnan(rows), (rows.shape[-1] - 1) // 2
+    index = _sorting_order(rows)[..., middle : middle + 1]
+    return jnp.where(is_nan.any(-1, keepdims=True), is_nan.argmax(-1, keepdims=True), index)
+
+
+def _nanmedian_index(rows: Array) -> Array:
+    numbers = (~jnp.isnan(rows)).sum(-1, keepdims=True)
+    return _at(_sorting_order(rows), (jnp.where(numbers, numbers, rows.shape[-1]) - 1) // 2)
+
+
+def _of_all(x: Array, choose: Callable[[Array], Array]) -> Array:
+    if x.size:
+        return _at(x.ravel(), choose(x.ravel()))[0]
+    # The CPU converts a NaN, which gives the lowest value of a wide integer.
+    is_wide_integer = x.dtype in (np.int32, np.int64)
+    return jnp.asarray(np.iinfo(x.dtype).min if is_wide_integer else jnp.nan)
+
+
+@rule(aten.median.default, prefers_aten=_is_large)
+def median_of_all(x: Array) -> Array:
+    return _of_all(x, _median_index)
+
+
+@rule(aten.nanmedian.default, prefers_aten=_is_large)
+def nanmedian_of_all(x: Array) -> Array:
+    return _of_all(x, _nanmedian_index)
+
+
+@rule(aten.median.dim, prefers_aten=_is_large)
+def median(x: Array, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+    return _select(x, dim, out, _median_index)
+
+
+@rule(aten.nanmedian.dim, prefers_aten=_is_large)
+def nanmedian(x: Array, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+    return _select(x, dim, out, _nanmedian_index)
+
+
+@rule(aten.mode)
+def mode(x: Array, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+    """The smallest of the most frequent values, at its last occurrence."""
+
+    def choose(rows: Array) -> Array:
+        order, last = _sorting_order(rows), rows.ndim - 1
+        ordered = _at(rows, order)
+        position = lax.broadcasted_iota(np.int64, rows.shape, last)
+        run_starts = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, -1), position, 0), last)
+        return _at(order, (position - run_starts).argmax(-1, keepdims=True))
+
+    return _select(x, dim, out, choose)

@@ -1,0 +1,147 @@
+"""Roots, exponentials, logarithms and trigonometry."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_weft.compiler.rules.dtypes import Array, is_complex
+from torch_weft.compiler.rules.elementwise import divide, elementwise
+from torch_weft.compiler.rules.table import aten
+
+
+def _with_signed_cut(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """On a branch cut along the real axis, an imaginary part of -0 means its lower side."""
+
+    def mirrored(x: Array) -> Array:
+        if not is_complex(x.dtype):
+            return function(x)
+        above = function(lax.complex(x.real, jnp.abs(x.imag)))
+        return jnp.where(jnp.signbit(x.imag), jnp.conj(above), above)
+
+    return mirrored
+
+
+elementwise(aten.sqrt)(_with_signed_cut(lax.sqrt))
+elementwise(aten.rsqrt)(lax.rsqrt)
+elementwise(aten.exp)(lax.exp)
+elementwise(aten.expm1)(lax.expm1)
+elementwise(aten.log)(lax.log)
+elementwise(aten.log1p)(lax.log1p)
+elementwise(aten.sin)(lax.sin)
+elementwise(aten.cos)(lax.cos)
+elementwise(aten.tan)(lax.tan)
+elementwise(aten.tanh)(lax.tanh)
+elementwise(aten.asin)(_with_signed_cut(lax.asin))
+elementwise(aten.acos)(_with_signed_cut(lax.acos))
+elementwise(aten.atan)(lax.atan)
+elementwise(aten.acosh)(_with_signed_cut(lax.acosh))
+elementwise(aten.atanh)(lax.atanh)
+elementwise(aten.hypot)(jnp.hypot)
+elementwise(aten.atan2)(jnp.arctan2)
+
+
+@elementwise(aten.asinh)
+def asinh(x: Array) -> Array:
+    if not is_complex(x.dtype):
+        return lax.asinh(x)
+    is_left = jnp.signbit(x.real)  # of its cut along the imaginary axis
+    right = lax.asinh(jnp.where(is_left, -x, x))
+    return jnp.where(is_left, -right, right)
+
+
+def _hyperbolic(x: Array, near_zero: Array, sign: Array | int) -> Array:
+    """Far from zero, XLA's exp(x + log(1/2)) loses digits in the sum."""
+    if is_complex(x.dtype):
+        return near_zero
+    root = lax.exp(jnp.abs(x) / 2)
+    return jnp.where(jnp.abs(x) > 20, sign * (root / 2) * root, near_zero)
+
+
+@elementwise(aten.sinh)
+def sinh(x: Array) -> Array:
+    return _hyperbolic(x, lax.sinh(x), lax.sign(x))
+
+
+@elementwise(aten.cosh)
+def cosh(x: Array) -> Array:
+    return _hyperbolic(x, lax.cosh(x), 1)
+
+
+@elementwise(aten.exp2)
+def exp2(x: Array) -> Array:
+    # `lax.exp2` goes through `exp`, and misses the powers of two.
+    return lax.exp(x * math.log(2)) if is_complex(x.dtype) else jnp.power(2, x)
+
+
+def _logarithm(x: Array, base: int) -> Array:
+    """Exact at the powers of `base`, since programs take its floor or ceiling."""
+    estimate = lax.log(x) / math.log(base)
+    if is_complex(x.dtype):
+        return lax.complex(_logarithm(jnp.abs(x), base), jnp.angle(x) / math.log(base))
+    whole = jnp.round(estimate)
+    refined = whole + lax.log(divide(x, jnp.power(base, whole))) / math.log(base)
+    return jnp.where(jnp.isfinite(refined), refined, estimate)
+
+
+@elementwise(aten.log2)
+def log2(x: Array) -> Array:
+    return _logarithm(x, 2)
+
+
+@elementwise(aten.log10)
+def log10(x: Array) -> Array:
+    return _logarithm(x, 10)
+
+
+@elementwise(aten.logaddexp)
+def logaddexp(x: Array, y: Array) -> Array:
+    x_is_larger = (x.real > y.real) | jnp.isnan(x)
+    high, low = jnp.where(x_is_larger, x, y), jnp.where(x_is_larger, y, x)
+    are_same_infinity = jnp.isinf(high.real) & (high.real == low.real)
+    return jnp.where(are_same_infinity, high, high + lax.log1p(lax.exp(low - high)))
+
+
+elementwise(aten.logaddexp2)(jnp.logaddexp2)
+
+
+@elementwise(aten.sinc)
+def sinc(x: Array) -> Array:
+    return jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x))
+
+
+def _times_logarithm(x: Array, y: Array, logarithm: Array) -> Array:
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * logarithm)
+
+
+@elementwise(aten.xlogy)
+def xlogy(x: Array, y: Array) -> Array:
+    return _times_logarithm(x, y, lax.log(y))
+
+
+@elementwise(aten.special_xlog1py)
+def xlog1py(x: Array, y: Array) -> Array:
+    return _times_logarithm(x, y, lax.log1p(y))
+
+
+@elementwise(aten.special_entr)
+def entropy(x: Array) -> Array:
+    return jnp.where(x < 0, -jnp.inf, -xlogy(x, x))
+
+
+@elementwise(aten.logit)
+def logit(x: Array, eps: Array | None) -> Array:
+    if eps is not None:
+        clamped = jnp.where(x < eps, eps, jnp.where(x > 1 - eps, 1 - eps, x))
+        x = jnp.where(eps < 0, x, clamped)
+    return lax.log(x / (1 - x))
+
+
+@elementwise(aten.logit_backward)
+def logit_backward(grad: Array, x: Array, eps: Array | None) -> Array:
+    slope = grad / (x * (1 - x))
+    unclamped = jnp.where((x < 0) | (x > 1), jnp.nan, slope)
+    if eps is None:
+        return unclamped
+    return jnp.where(eps < 0, unclamped, jnp.where((x < eps) | (x > 1 - eps), 0, slope))

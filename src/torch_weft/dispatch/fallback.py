@@ -1,0 +1,53 @@
+"""Runs an operator that has no rule on the CPU, through PyTorch, and counts it."""
+
+from typing import Any
+
+import torch
+
+from torch_weft.compiler.rules.schemas import is_written, with_defaults
+from torch_weft.dispatch.tensors import DEVICE, is_weft
+from torch_weft.internals.torch_names import OpOverload, plain_kernels, pytree, schema
+from torch_weft.runtime import events
+from torch_weft.runtime.metrics import counters
+from torch_weft.runtime.options import options
+
+
+class FallbackError(NotImplementedError):
+    """An operator has no rule, and `strict` forbids running it on the CPU."""
+
+
+def run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if options.strict:
+        raise FallbackError(f"{op} has no rule on weft, and strict=True forbids the CPU fallback")
+    if any(r.alias_info is not None and not r.alias_info.is_write for r in schema(op).returns):
+        raise NotImplementedError(f"{op} returns a view, which a copy on the CPU cannot be")
+    counters.fallbacks[str(op)] += 1
+    events.note("fallback", f"{op} has no rule, so it ran on the CPU")
+
+    copies: dict[int, torch.Tensor] = {}
+
+    def to_cpu(value: Any) -> Any:
+        if isinstance(value, torch.device) and value.type == DEVICE.type:
+            return torch.device("cpu")
+        if not isinstance(value, torch.Tensor) or not is_weft(value):
+            return value
+        if id(value) not in copies:
+            copies[id(value)] = value.cpu()
+        return copies[id(value)]
+
+    cpu_args, cpu_kwargs = pytree.tree_map(to_cpu, (args, kwargs))
+    with plain_kernels():
+        returned = op(*cpu_args, **cpu_kwargs)
+
+    named = with_defaults(op, args, kwargs)
+    written = pytree.tree_leaves([named[a.name] for a in schema(op).arguments if is_written(a)])
+    updated: dict[int, torch.Tensor] = {}
+    for tensor in written:
+        if (copy := copies.get(id(tensor))) is not None:
+            (tensor if tensor.is_sparse else tensor.resize_(copy.shape)).copy_(copy)
+            updated[id(copy)] = tensor
+
+    def to_device(value: torch.Tensor) -> torch.Tensor:
+        return updated[id(value)] if id(value) in updated else value.to(DEVICE)
+
+    return pytree.tree_map_only(torch.Tensor, to_device, returned)

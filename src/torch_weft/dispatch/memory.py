@@ -1,0 +1,133 @@
+"""The kernels that allocate, alias and resize. None of them touches data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_weft.compiler.rules.dtypes import numpy_dtype
+from torch_weft.dispatch import views
+from torch_weft.dispatch.tensors import (
+    blank_tensor,
+    cell_of_storage,
+    is_weft,
+)
+from torch_weft.dispatch.transfers import adopt_bytes, check_device
+from torch_weft.graph.layout import Layout, layout_for, layout_of, row_major, row_major_strides
+from torch_weft.internals.storages import give_size
+from torch_weft.internals.torch_names import OpOverload, cpu_kernel, plain_kernels
+from torch_weft.runtime.session import session
+
+aten = torch.ops.aten
+Ints = Sequence[int]
+
+
+_set_storage = cpu_kernel(aten.set_.source_Storage_storage_offset)
+
+
+def _layout(size: Ints, dtype: torch.dtype | None, memory_format: Any = None) -> Layout:
+    dtype = dtype or torch.get_default_dtype()
+    if memory_format in (None, torch.contiguous_format) and min(size, default=0) >= 0:
+        return row_major(size, dtype)
+    with plain_kernels():
+        return layout_of(torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format))
+
+
+def _allocate(layout: Layout, device: torch.device | None) -> torch.Tensor:
+    check_device(device)
+    numpy_dtype(layout.dtype)  # refuses what XLA cannot hold
+    if layout.span * layout.dtype.itemsize >> 60:
+        raise RuntimeError(f"Storage size calculation overflowed with sizes={list(layout.shape)}")
+    with session.lock:
+        return blank_tensor(layout)
+
+
+def empty(
+    size: Ints, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
+) -> torch.Tensor:
+    return _allocate(_layout(size, dtype, memory_format), device)
+
+
+def empty_strided(
+    size: Ints, stride: Ints, *, dtype: Any = None, device: Any = None, **_: Any
+) -> torch.Tensor:
+    if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
+        raise RuntimeError(f"sizes {size} and strides {stride} do not describe a tensor")
+    return _allocate(layout_for(size, stride, dtype or torch.get_default_dtype()), device)
+
+
+def new_storage(nbytes: int) -> Any:
+    return empty((nbytes,), dtype=torch.uint8).untyped_storage()
+
+
+def resize_storage(storage: Any, nbytes: int) -> None:
+    """In place, so that every view of the storage follows."""
+    if nbytes < 0:
+        raise RuntimeError(f"a storage cannot have {nbytes} bytes")
+    with session.lock:
+        session.tape.resize(cell_of_storage(storage), nbytes)
+        if session.is_direct:
+            session.flush_directly()
+        give_size(storage, 0)
+        give_size(storage, nbytes)
+
+
+def set_storage(
+    tensor: torch.Tensor, storage: Any, offset: int, size: Ints, stride: Ints = ()
+) -> torch.Tensor:
+    if storage.device != tensor.device:
+        raise RuntimeError(
+            f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage on '
+            f'different device "{storage.device}". The devices must match.'
+        )
+    stride = stride or row_major_strides(size)
+    if len(stride) == len(size):
+        layout = layout_for(size, stride, tensor.dtype)
+        needed = (offset + layout.span) * tensor.itemsize
+        if layout.numel and needed > storage.nbytes():
+            resize_storage(storage, needed)
+    _set_storage(tensor, storage, offset, size, stride)
+    adopt_bytes(tensor)
+    return tensor
+
+
+def set_whole_storage(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
+    return set_storage(tensor, storage, 0, [storage.nbytes() // tensor.itemsize])
+
+
+def set_like(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if source.dtype != tensor.dtype:
+        raise RuntimeError(f"Could not set tensor of type {source.dtype} to one of {tensor.dtype}")
+    offset = int(source.storage_offset())
+    return set_storage(tensor, source.untyped_storage(), offset, source.shape, source.stride())
+
+
+def resize_(tensor: torch.Tensor, size: Ints, *, memory_format: Any = None) -> torch.Tensor:
+    if tuple(size) == tensor.shape and memory_format is None:
+        return tensor
+    strides = _layout(size, tensor.dtype, memory_format).strides
+    return set_storage(
+        tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, strides
+    )
+
+
+def is_set_to(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    def place(t: torch.Tensor) -> tuple[Any, ...]:
+        return id(t.untyped_storage()), t.storage_offset(), t.shape, t.stride()
+
+    return is_weft(tensor) and is_weft(other) and place(tensor) == place(other)
+
+
+KERNELS: dict[OpOverload, Callable[..., Any]] = {
+    aten.empty.memory_format: empty,
+    aten.empty_strided.default: empty_strided,
+    aten._efficientzerotensor.default: lambda size, **options: empty(size, **options).zero_(),
+    aten.set_.source_Storage_storage_offset: set_storage,
+    aten.set_.source_Storage: set_whole_storage,
+    aten.set_.source_Tensor: set_like,
+    aten.set_.default: lambda tensor: set_whole_storage(tensor, new_storage(0)),
+    aten.resize_.default: resize_,
+    aten.is_set_to.default: is_set_to,
+    aten.record_stream.default: lambda tensor, stream: None,
+    **views.KERNELS,
+}

@@ -1,0 +1,106 @@
+"""The device's generators. Each is a seed, and a count of the numbers drawn."""
+
+import functools
+import secrets
+import struct
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from torch_weft.compiler.rules.ops.random import GAMMA, as_signed, mix
+from torch_weft.dispatch.tensors import DEVICE
+from torch_weft.internals.ecosystem_names import generator_identity
+from torch_weft.internals.torch_names import plain_kernels
+
+_STATE_FORMAT = struct.Struct("<QQ")  # the seed and the offset, as in CUDA's state
+_DEFAULT_SEED = torch.Generator().initial_seed()
+
+
+@dataclass
+class Stream:
+    seed: int
+    offset: int = 0
+
+    def advance(self, count: int) -> int:
+        position = as_signed(mix(self.seed) + self.offset * GAMMA)
+        self.offset = (self.offset + count) % (1 << 64)
+        return position
+
+
+class Generator(torch.Generator):
+    """What `torch.Generator("weft")` makes. To PyTorch's C++ it is a CPU generator."""
+
+    device = DEVICE
+
+    def __new__(cls, device: Any = None) -> Self:
+        return super().__new__(cls)
+
+    def __init__(self, device: Any = None) -> None:
+        self.stream = _streams[generator_identity(self)] = Stream(_DEFAULT_SEED)
+
+    def __reduce__(self) -> Any:
+        return torch.Generator, (DEVICE,), (self.get_state(),)
+
+    def __setstate__(self, state: Any) -> None:
+        self.set_state(*state)
+
+    def manual_seed(self, seed: int) -> Self:
+        super().manual_seed(seed)  # checks the seed, and serves the operators that fall back
+        self.stream.seed = super().initial_seed()
+        return self.set_offset(0)
+
+    def seed(self) -> int:
+        return self.manual_seed(secrets.randbits(64)).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self.stream.seed
+
+    def get_offset(self) -> int:
+        return self.stream.offset
+
+    def set_offset(self, offset: int) -> Self:
+        self.stream.offset = offset % (1 << 64)
+        return self
+
+    def get_state(self) -> torch.Tensor:
+        state = _STATE_FORMAT.pack(self.stream.seed, self.stream.offset)
+        with plain_kernels():
+            return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, new_state: torch.Tensor) -> Self:
+        if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
+            raise TypeError("the RNG state must be a torch.ByteTensor")
+        if new_state.shape != (_STATE_FORMAT.size,):
+            raise RuntimeError(
+                f"a weft RNG state has {_STATE_FORMAT.size} bytes, not {new_state.numel()}"
+            )
+        self.stream.seed, offset = _STATE_FORMAT.unpack(bytes(new_state.tolist()))
+        return self.set_offset(offset)
+
+    def clone_state(self) -> "Generator":
+        return Generator().set_state(self.get_state())
+
+
+_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+default_generator = Generator().manual_seed(torch.initial_seed())
+default_stream = default_generator.stream
+
+
+def source(args: Sequence[Any], kwargs: Mapping[str, Any], count: int) -> Callable[[], int]:
+    """A function that reserves `count` numbers for a call with these arguments, and says where."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Generator):
+            if stream := _streams.get(generator_identity(value)):
+                return functools.partial(stream.advance, count)
+            return functools.partial(_position_from, value)
+    return functools.partial(default_stream.advance, count)
+
+
+def _position_from(generator: torch.Generator) -> int:
+    """Another device's generator keeps its own state: it picks a place in the stream."""
+    with plain_kernels():
+        position = torch.empty((), dtype=torch.int64, device=generator.device)
+        return int(position.random_(-(1 << 63), None, generator=generator))

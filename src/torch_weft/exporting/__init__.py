@@ -1,0 +1,1 @@
+"""`export`: a model as StableHLO with its weights."""

@@ -1,0 +1,225 @@
+"""`export`: records a model once, and turns the tape into StableHLO with its weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+import torch
+
+from torch_weft.capture.export_format import ExportedModel, ExportError, Program
+from torch_weft.compiler.rules.dtypes import numpy_dtype
+from torch_weft.dispatch.tensors import DEVICE, cell_of, is_weft, resolved
+from torch_weft.exporting.symbolic import Body, trace_any_batch
+from torch_weft.graph.layout import layout_of
+from torch_weft.graph.nodes import Graph
+from torch_weft.graph.tape import Input
+from torch_weft.internals.interop_names import announcing_export
+from torch_weft.internals.torch_names import plain_kernels, pytree
+from torch_weft.runtime.buffers import Buffer
+from torch_weft.runtime.compiler import current_target
+from torch_weft.runtime.lower import evaluate, jax_settings, status_of
+from torch_weft.runtime.session import session
+
+Tensors = Sequence[torch.Tensor]
+_MAX_BATCH = (1 << 31) - 1  # XLA holds a size that varies in 32 bits
+
+
+def export(
+    model: Callable[..., Any], /, *args: Any, dynamic_batch: bool = False, **kwargs: Any
+) -> ExportedModel:
+    """`model(*args, **kwargs)` as StableHLO with its weights, which runs without PyTorch.
+
+    The tensors among the arguments are the inputs, and all else is a constant. With
+    `dynamic_batch`, the first dimension of every input that has one may be of any size from 1 up.
+    """
+    if not callable(model):
+        raise TypeError(f"export needs a module or a function first, not {type(model).__name__}")
+    exporter = _Exporter(model, args, kwargs)
+    examples = [leaf for leaf in exporter.leaves if isinstance(leaf, torch.Tensor)]
+    with session.lock, torch.no_grad(), announcing_export():
+        if session.is_capturing:
+            raise ExportError("export cannot be called while another recording is being made")
+        if not dynamic_batch:
+            return ExportedModel([exporter.record(examples)], exporter.weights)
+        batches = {len(example) for example in examples if example.ndim}
+        if len(batches) != 1 or 0 in batches:
+            raise ExportError(
+                "dynamic_batch=True needs inputs that share a first dimension that is not empty, "
+                f"but their shapes are {[tuple(example.shape) for example in examples]}"
+            )
+        # PyTorch reasons about sizes from 2 up, since 1 broadcasts and squeezes differently.
+        single = exporter.record([_with_batch(example, 1) for example in examples])
+        general = exporter.trace([_with_batch(example, 2) for example in examples])
+        return ExportedModel([general, single], exporter.weights)
+
+
+class _Exporter:
+    """Makes the programs of one model, which share its weights."""
+
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.leaves, self._structure = pytree.tree_flatten((args, kwargs))
+        self.weights: dict[str, np.ndarray] = {}
+        self._model = model
+        self._module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
+        self._names: dict[Buffer, str] = {}
+        self._nest: Any = None  # of the last call's results
+
+    def _call(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        rest = iter(inputs)
+        leaves = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        outputs: list[torch.Tensor] = []
+        self._nest = _describe(self._model(*args, **kwargs), outputs)
+        return outputs
+
+    def record(self, examples: Tensors) -> Program:
+        """A program for exactly these shapes. The model runs as in any other call, but lazily."""
+        inputs = [_own_copy(example) for example in examples]
+        try:
+            with session.lock:
+                session.synchronize()
+                self._name_the_state()
+                session.begin_capture(_refuse_cut)
+            tape, cells = session.tape, [cell_of(tensor) for tensor in inputs]
+            slots = [tape.contents(cell) for cell in cells]
+            outputs = [_own_copy(output) for output in self._call(*inputs)]
+            ends = tuple(tape.contents(cell_of(output)) for output in outputs)
+            graph, scalars, *_ = tape.segment([])
+        finally:
+            session.end_capture(_refuse_cut)
+        state = [entry for entry in tape.inputs if entry.slot not in slots]
+        writes = _undo_writes(state)
+        graph = graph._replace(outputs=(*ends, *writes))
+        _refuse_draws(graph)
+        used = {operand for slot in graph.needed() for operand in graph.operands[slot]}
+        state = [entry for entry in state if entry.slot in used]
+        slots = [entry.slot for entry in state] + slots
+
+        def body(*arrays: jax.Array) -> Any:
+            values = dict(zip(slots, arrays, strict=True))
+            checks = evaluate(graph, values, scalars, {}, current_target())
+            # Batch norm in eval mode writes back the very array that it read.
+            self._refuse_changes(
+                [e for end, e in writes.items() if values[end] is not values.get(e.slot)]
+            )
+            return [values[slot] for slot in ends], [check for _, check in checks]
+
+        names = [self._add_weight(entry.buffer) for entry in state]
+        return self._program(body, names, [_type_of(example) for example in examples])
+
+    def trace(self, examples: Tensors) -> Program:
+        """A program for every batch size from 2 up."""
+        (batch,) = jax.export.symbolic_shape(
+            "batch", constraints=["batch >= 2", f"batch <= {_MAX_BATCH}"]
+        )
+        inputs = [_own_copy(example) for example in examples]
+        state, body = trace_any_batch(self._call, self._module, inputs, batch)
+        state = [tensor if _is_whole(tensor) else _own_copy(tensor) for tensor in state]
+        session.synchronize()
+        names = [self._add_weight(cell_of(t).buffer or Buffer(layout_of(t))) for t in state]
+        return self._program(body, names, [_type_of(example, batch) for example in examples])
+
+    def _program(self, body: Body, names: list[str], input_types: list[Any]) -> Program:
+        descriptions: list[tuple[str, str]] = []
+
+        def exported_model(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            outputs, checks = body(*arrays)
+            descriptions[:] = [(check.kind.__name__, check.message) for check in checks]
+            return (*outputs, status_of(checks))
+
+        weights = [self.weights[name] for name in names]
+        types = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
+        platforms = [current_target().platform]
+        with jax_settings():
+            try:
+                exported = jax.export.export(jax.jit(exported_model), platforms=platforms)(
+                    *types, *input_types
+                )
+            except (NotImplementedError, ValueError) as error:  # a host callback, say
+                raise ExportError(f"JAX cannot export the model: {error}") from error
+        return Program(exported, names, self._nest, descriptions)
+
+    def _name_the_state(self) -> None:
+        for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):
+            if _is_whole(tensor) and (buffer := cell_of(tensor).buffer):
+                self._names.setdefault(buffer, name)
+
+    def _add_weight(self, buffer: Buffer) -> str:
+        name = self._names.setdefault(buffer, f"<constant {len(self.weights)}>")
+        if buffer.fault:
+            buffer.fault.throw()
+        if name not in self.weights:
+            with plain_kernels(), jax.enable_x64(True):
+                physical = np.asarray(buffer.as_array())
+            self.weights[name] = physical.transpose(buffer.layout.inverse_order).copy()
+        return name
+
+    def _refuse_changes(self, changed: list[Input]) -> None:
+        """A program keeps no state, so its second call would be wrong."""
+        names = [self._names.get(entry.buffer, "a tensor") for entry in changed]
+        if names:
+            raise ExportError(
+                f"the model cannot be exported, because it changes {', '.join(names)}. "
+                "Call model.eval() first, or pass the state in and return its new value."
+            )
+
+
+def _undo_writes(state: list[Input]) -> dict[int, Input]:
+    """Give each cell its old value again. Returns those that had another, by its slot."""
+    writes = {}
+    for entry in state:
+        cell = entry.cell()
+        if cell is not None and cell.slot is not None and cell.is_pending:
+            writes[cell.slot] = entry
+            cell.layout, cell.slot, cell.buffer = entry.buffer.layout, entry.slot, entry.buffer
+    return writes
+
+
+def _refuse_cut(reason: str) -> NoReturn:
+    raise ExportError(f"the model cannot be one program, so it cannot be exported: {reason}")
+
+
+def _refuse_draws(graph: Graph) -> None:
+    if any(graph.calls[slot].is_random for slot in graph.needed()):
+        raise ExportError(
+            "the model cannot be exported, because it draws random numbers. "
+            "Call model.eval() first, or pass the noise as an input."
+        )
+
+
+def _describe(result: Any, tensors: list[torch.Tensor]) -> Any:
+    """A nest of results in the manifest's terms. Its tensors are added to `tensors`."""
+    if isinstance(result, torch.Tensor):
+        tensors.append(result)
+        return "array"
+    if result is None or isinstance(result, int | float | str):
+        return {"value": result}
+    if isinstance(result, tuple | list):
+        kind = "tuple" if isinstance(result, tuple) else "list"
+        return {kind: [_describe(item, tensors) for item in result]}
+    if isinstance(result, Mapping) and all(isinstance(key, str | int) for key in result):
+        return {"dict": [[key, _describe(item, tensors)] for key, item in result.items()]}
+    raise ExportError(
+        f"the model returns a {type(result).__name__}, but an exported one can return only "
+        "tensors, numbers and strings, in tuples, lists and dicts"
+    )
+
+
+def _with_batch(example: torch.Tensor, size: int) -> torch.Tensor:
+    return example[:1].expand(size, *example.shape[1:]) if example.ndim else example
+
+
+def _type_of(tensor: torch.Tensor, batch: Any = None) -> jax.ShapeDtypeStruct:
+    shape = (batch, *tensor.shape[1:]) if batch is not None and tensor.ndim else tuple(tensor.shape)
+    return jax.ShapeDtypeStruct(shape, numpy_dtype(tensor.dtype))
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's value is that of its cell."""
+    is_plain = is_weft(tensor) and not (tensor.is_sparse or tensor.is_conj() or tensor.is_neg())
+    return is_plain and layout_of(tensor) is cell_of(tensor).layout
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return resolved(tensor.detach().to(DEVICE)).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,86 @@
+"""Keeps an exception in a backward pass from aborting the process, and its order repeatable.
+
+While C++ unwinds a Python error, it asks the device guard for its type. With the error still
+pending, that call into Python fails, inside a destructor. So the guard takes the error, and the
+patched `run_backward` raises it where the engine says that it has lost one.
+
+Autograd also asks for each node that it makes or runs, from functions that may not throw. A
+signal's handler that raised there would abort too, so it is postponed.
+"""
+
+import ctypes
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from torch_weft.internals.torch_names import PRIVATE_USE_1, DeviceGuard
+from torch_weft.patches import checkpoint
+from torch_weft.runtime.interrupts import has_default_interrupt, postpone_signals
+from torch_weft.runtime.session import session
+
+# ctypes raises any error that is pending when a function of the C API returns.
+_raise_pending_error = ctypes.pythonapi.PyErr_Occurred
+_taken = threading.local()
+
+
+def _take_pending_error() -> None:
+    try:
+        _raise_pending_error()
+    except BaseException as error:
+        _taken.error = error
+
+
+def _device_type() -> Any:
+    _take_pending_error()
+    if has_default_interrupt():  # a notebook restores it for each cell
+        postpone_signals(_is_in_guard)
+    return PRIVATE_USE_1
+
+
+class Guard(DeviceGuard):
+    type_ = staticmethod(functools.partial(_device_type))  # an object that no traceback keeps
+
+
+_IDLE_REFERENCES = sys.getrefcount(Guard.type_)
+
+
+def _is_in_guard() -> bool:
+    """pybind11 runs handlers between finding the method and calling it, so no frame can tell."""
+    _take_pending_error()
+    return sys.getrefcount(Guard.type_) > _IDLE_REFERENCES
+
+
+class _Engine:
+    """Stands in for autograd's engine object, whose methods cannot be replaced."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped = wrapped
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if not session.in_backward:
+            session.tape.backward_passes += 1
+            checkpoint.start_backward()
+            postpone_signals(_is_in_guard)
+        session.in_backward += 1
+        try:
+            # Device threads would interleave operators differently each time, and they do not
+            # exist at all if a backward pass ran before this package was imported.
+            with torch.autograd.set_multithreading_enabled(False):
+                return self._wrapped.run_backward(*args, **kwargs)
+        except SystemError:
+            if (error := vars(_taken).pop("error", None)) is None:
+                raise
+            raise error from error.__cause__
+        finally:
+            session.in_backward -= 1
+
+
+def install() -> None:
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = _Engine(variable._execution_engine)

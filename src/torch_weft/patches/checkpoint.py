@@ -1,0 +1,118 @@
+"""Makes activation checkpointing save memory.
+
+In one program XLA would merge a recomputation with the forward pass that it repeats, or run it
+early, and so keep every activation. A fence on its inputs makes it wait for the gradients.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+import torch.utils.checkpoint
+from jax import lax
+
+from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.rules.table import rule
+from torch_weft.dispatch.signatures import CALLS
+from torch_weft.dispatch.tensors import cell_of, is_weft, tensor_over
+from torch_weft.graph.layout import Layout
+from torch_weft.graph.nodes import Call, Hole
+from torch_weft.graph.tape import Cell, Tape
+from torch_weft.internals.ecosystem_names import has_storage
+from torch_weft.internals.torch_names import restride
+from torch_weft.runtime.session import session
+
+_library = torch.library.Library("weft_checkpoint", "DEF")
+_library.define("fence(Tensor value, Tensor[] after) -> Tensor")
+_library.impl("fence", lambda value, after: value.clone(), "CompositeExplicitAutograd")
+_FENCE = torch.ops.weft_checkpoint.fence.default
+
+# Where in a tape's list of cells the work begins that the next fence waits for.
+_marks: weakref.WeakKeyDictionary[Tape, int] = weakref.WeakKeyDictionary()
+
+
+def _fence(value: Array, after: Sequence[Array]) -> Array:
+    value, _ = lax.optimization_barrier((value, after))
+    # XLA's CPU compiler drops barriers before it merges. It cannot prove this condition true.
+    firsts = [array.ravel()[0].real.astype(jnp.float32) for array in after]
+    always = jnp.stack([(first > 0) | ~(first >= 1) for first in firsts]).all()
+    return lax.select(always, value, jnp.zeros_like(value))
+
+
+def start_backward() -> None:
+    _marks[session.tape] = len(session.tape.cells)
+
+
+def _fence_call(value: Layout, after: Sequence[Layout]) -> Call:
+    key = (_FENCE, value, *after)
+    holes = (Hole.TENSOR, [Hole.TENSOR] * len(after))
+    return CALLS.find(key) or CALLS.add(key, Call(_FENCE, (value, *after), (value,), holes))
+
+
+def _behind_fence(tensor: torch.Tensor, gradients: Sequence[Cell]) -> torch.Tensor:
+    """Written straight to the tape: selective checkpointing must not see an extra operator."""
+    tape, cell = session.tape, cell_of(tensor)
+    call = _fence_call(cell.layout, [gradient.layout for gradient in gradients])
+    fenced = Cell(cell.layout)
+    tape.assign(fenced, cell.layout, tape.push(call, tuple(map(tape.contents, (cell, *gradients)))))
+    storage = tensor_over(fenced, cell.layout)
+    alias = restride(storage, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    return alias.requires_grad_(tensor.requires_grad)
+
+
+def _can_fence(value: Any) -> bool:
+    """Floating point only, so that no index or length becomes pending again."""
+    return (
+        type(value) is torch.Tensor
+        and is_weft(value)
+        and has_storage(value)
+        and value.is_floating_point()
+        and not value.is_neg()
+        and value.numel() > 0
+        and hasattr(value.untyped_storage(), "weft_cell")
+        and cell_of(value).layout.dtype == value.dtype
+    )
+
+
+def _fenced(values: Sequence[Any]) -> tuple[Any, ...]:
+    """`values`, whose tensors now wait for all that the backward pass made since the last fence."""
+    with session.lock:
+        tape = session.tape
+        recent = (reference() for reference in tape.cells[_marks.get(tape, 0) :])
+        gradients = [cell for cell in recent if cell and cell.is_pending and cell.layout.numel]
+        if not (gradients and session.in_backward):
+            return tuple(values)
+        tensors = {id(value): value for value in values if _can_fence(value)}
+        fenced = {key: _behind_fence(tensor, gradients) for key, tensor in tensors.items()}
+        start_backward()
+        return tuple(fenced.get(id(value), value) for value in values)
+
+
+def _with_fenced_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
+    def recompute(*args: Any, **kwargs: Any) -> Any:
+        values = _fenced((*args, *kwargs.values()))
+        return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    return recompute
+
+
+def install() -> None:
+    rule(_FENCE)(_fence)  # only now, since the operator needs no kernel of the usual kind
+    module: Any = torch.utils.checkpoint
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")  # where PyTorch 2.14 has it
+    detach, prepare = module.detach_variable, getattr(module, name)
+
+    @functools.wraps(detach)  # the reentrant variant passes its inputs through this
+    def detach_variable(inputs: Any) -> Any:
+        return detach(_fenced(inputs) if isinstance(inputs, tuple) else inputs)
+
+    @functools.wraps(prepare)  # the other keeps this function for the recomputation alone
+    def prepare_recomputation(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return prepare(_with_fenced_inputs(function), *args, **kwargs)
+
+    module.detach_variable = detach_variable
+    setattr(module, name, prepare_recomputation)

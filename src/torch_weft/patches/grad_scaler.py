@@ -1,0 +1,95 @@
+"""Lets `GradScaler.step` skip a step without asking the host whether there was an overflow.
+
+The optimizer always steps, and then the device keeps either the new values or the old. Where that
+would not be the same as skipping, the scaler reads its flag on the host, as it does with CUDA.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_weft.dispatch.tensors import DEVICE, is_weft
+
+
+def _updated(optimizer: Any) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
+    for group in optimizer.param_groups:
+        yield from ((group, p) for p in group["params"] if p.grad is not None)
+
+
+def _can_undo_step(optimizer: Any) -> bool:
+    """True if a step changes nothing but tensors that exist now, and can be on the device."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    # Hooks would see a step that is to be skipped. Accelerate wraps `step` to find out the same.
+    is_wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if is_wrapped or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    for group, parameter in _updated(optimizer):
+        state = optimizer.state.get(parameter, {})
+        is_stateless = isinstance(optimizer, torch.optim.SGD) and not group["momentum"]
+        if not is_weft(parameter) or parameter.grad.is_sparse or not (state or is_stateless):  # type: ignore[union-attr]
+            return False
+        for value in state.values():
+            if not isinstance(value, torch.Tensor) or not (is_weft(value) or "capturable" in group):
+                return False
+    return True
+
+
+def _gather_on_device(optimizer: Any) -> list[torch.Tensor]:
+    """All that a step changes. The step counts move to the device for good."""
+    tensors = []
+    for _, parameter in _updated(optimizer):
+        state = optimizer.state.get(parameter, {})
+        state.update({name: value.to(DEVICE) for name, value in state.items()})
+        tensors += [parameter.detach(), *state.values()]
+    return tensors
+
+
+def _step_unless(overflowed: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    tensors = _gather_on_device(optimizer)
+    before = [tensor.clone() for tensor in tensors]
+
+    @torch.no_grad()
+    def undo(*_: Any) -> None:
+        for tensor, old in zip(tensors, before, strict=True):
+            tensor.copy_(torch.where(overflowed, old, tensor))
+
+    groups = [group for group in optimizer.param_groups if group.get("capturable") is False]
+    try:
+        for group in groups:
+            group["capturable"] = True
+        with optimizer.register_step_post_hook(undo):  # so that it precedes the step's cut
+            return optimizer.step(*args, **kwargs)
+    finally:
+        for group in groups:
+            group["capturable"] = False
+
+
+def install() -> None:
+    scaler: Any = torch.amp.GradScaler
+    original, original_update = scaler._maybe_opt_step, scaler.update
+
+    @functools.wraps(original)
+    def maybe_step(self: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+        flags = state["found_inf_per_device"]
+        if flags.keys() != {DEVICE}:
+            return original(self, optimizer, state, *args, **kwargs)
+        if _can_undo_step(optimizer):
+            return _step_unless(flags[DEVICE] != 0, optimizer, *args, **kwargs)
+        result = original(self, optimizer, state, *args, **kwargs)
+        if _can_undo_step(optimizer):  # the state exists now, and the next step may be recorded
+            _gather_on_device(optimizer)
+        return result
+
+    @functools.wraps(original_update)
+    def update(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Empties its table instead of replacing it: `compile` then sees no state change."""
+        states = getattr(self, "_per_optimizer_states", None)
+        original_update(self, *args, **kwargs)
+        if states is not None and is_weft(self._scale):
+            states.clear()
+            self._per_optimizer_states = states
+
+    scaler._maybe_opt_step, scaler.update = maybe_step, update

@@ -1,0 +1,1 @@
+"""`compile`: records a step once, and replays it while its guards hold."""

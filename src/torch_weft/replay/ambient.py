@@ -1,0 +1,32 @@
+"""The modes and settings around a call that change what a step does."""
+
+from typing import Any
+
+import torch
+
+from torch_weft.dispatch.tensors import DEVICE_TYPE
+from torch_weft.internals.capture_names import (
+    function_modes,
+    has_saved_tensor_hooks,
+    is_intercepted,
+)
+from torch_weft.runtime.compiler import current_target
+from torch_weft.runtime.options import options
+from torch_weft.runtime.session import session
+
+
+def must_see_operators(is_pure: bool) -> bool:
+    """A pure graph has no autograd inside, so it saves no tensor for a hook to see."""
+    is_debugging = options.mode == "eager" or torch.is_anomaly_enabled()
+    is_hooked = not is_pure and has_saved_tensor_hooks()
+    return is_debugging or is_hooked or session.is_capturing or is_intercepted()
+
+
+def ambient_settings() -> tuple[Any, ...]:
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE),
+        current_target(),
+        *function_modes(),
+    )
