@@ -11,6 +11,8 @@ import torch
 from torch_weft.internals.jax_names import with_weak_type
 
 Array = jax.Array
+ArrayType = jax.ShapeDtypeStruct
+DType = jax.typing.DTypeLike
 # A Python number, or the weakly typed 0-dim array that stands for one that changes.
 Number = Any
 
