@@ -18,7 +18,6 @@ from torch_weft.runtime.events import Explanation
 from torch_weft.runtime.lower import ScalarInputs, jax_settings
 from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
-from torch_weft.runtime.profiling import new_nodes
 from torch_weft.runtime.session import session
 from torch_weft.runtime.sharding import sharding_of
 
@@ -60,8 +59,7 @@ def _segment_behind(tensors: tuple[torch.Tensor, ...]) -> Segment:
         if not isinstance(tensor, torch.Tensor) or not is_weft(tensor):
             found = f"one on {tensor.device}" if isinstance(tensor, torch.Tensor) else type(tensor)
             raise TypeError(f"expected weft tensors, got {found}")
-    cells = map(cell_of, tensors) if tensors else session.tape.pending_cells()
-    return session.tape.segment([cell for cell in dict.fromkeys(cells) if cell.is_pending])
+    return session.pending_work(map(cell_of, tensors) if tensors else None)
 
 
 def hlo(*tensors: torch.Tensor, optimized: bool = False) -> str:
@@ -152,10 +150,4 @@ def _apply(changes: dict[str, Any]) -> None:
                 f"the device already runs on {running.platform!r}: "
                 "choose the platform before the first operator"
             )
-        if changes.get("mode", options.mode) != options.mode or "interpreter" in changes:
-            session.cut("the mode changed")  # work runs in the mode that it was issued in
-            session.countdown = 0
-        for name, value in changes.items():
-            setattr(options, name, value)
-        if "source_lines" in changes:
-            session.tape.nodes = new_nodes(session.tape.nodes)
+        session.set_options(changes)

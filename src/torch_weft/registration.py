@@ -4,10 +4,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_weft import patches
 from torch_weft.device import module, nested, sparse
@@ -17,6 +14,7 @@ from torch_weft.dispatch.kernels import build_kernels
 from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.internals import naming_versions
 from torch_weft.internals.torch_names import register_python_backend
+from torch_weft.patches import signals
 from torch_weft.patches.autograd import Guard
 from torch_weft.runtime.backend import started
 from torch_weft.runtime.session import session
@@ -44,15 +42,10 @@ def register() -> None:
         nested.install(aten)
         patches.install(aten)
 
-    register_optimizer_step_pre_hook(_before_optimizer_step)
+    signals.install()
     register_optimizer_step_post_hook(_after_optimizer_step)
 
 
-def _before_optimizer_step(*_: Any) -> None:
-    session.in_optimizer = True
-
-
 def _after_optimizer_step(*_: Any) -> None:
-    session.in_optimizer = False
     if started():
         session.end_step("the optimizer finished a step")

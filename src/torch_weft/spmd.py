@@ -130,8 +130,7 @@ def mark_sharding(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
                 sharding.apply_mark(cell, mark)
         else:
             annotation = sharding.Annotation(mesh._sharding(axes))
-            call, tape = nodes.call_of(nodes.annotate, layout, layout, annotation), session.tape
-            tape.assign(cell, layout, tape.push(call, (tape.read(cell, layout, 0),)))
+            session.record_update(nodes.call_of(nodes.annotate, layout, layout, annotation), cell)
     return tensor
 
 

@@ -75,14 +75,17 @@ def _writable_operands(call: Call, locations: list[Location]) -> list[torch.Tens
             continue
         is_whole = layout.is_dense and layout.nbytes == cell.layout.nbytes
         is_read_too = sum(other[0] is cell for other in locations) > 1
-        cell.buffer = None if is_ignored and is_whole and not is_read_too else buffer.writable()
+        if is_ignored and is_whole and not is_read_too:
+            cell.discard()
+        else:
+            cell.hold(buffer.writable())
     return [_tensor_at(*location) for location in locations]
 
 
 def _tensor_at(cell: Cell, layout: Layout, offset: int, _is_ignored: bool) -> torch.Tensor:
     buffer = cell.buffer
     if buffer is None:
-        buffer = cell.buffer = Buffer(cell.layout, tensor=allocate(cell.layout))
+        cell.hold(buffer := Buffer(cell.layout, tensor=allocate(cell.layout)))
     storage = buffer.tensor
     if storage is None or buffer.fault:
         storage = buffer.as_tensor()

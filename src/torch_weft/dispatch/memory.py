@@ -65,9 +65,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
     if nbytes < 0:
         raise RuntimeError(f"a storage cannot have {nbytes} bytes")
     with session.lock:
-        session.tape.resize(cell_of_storage(storage), nbytes)
-        if session.is_direct:
-            session.flush_directly()
+        session.resize(cell_of_storage(storage), nbytes)
         give_size(storage, 0)
         give_size(storage, nbytes)
 

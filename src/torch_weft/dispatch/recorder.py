@@ -1,4 +1,7 @@
-"""The kernel of every operator that has a rule: it adds one node to the tape."""
+"""The kernel of every operator that has a rule: it adds one node to the tape.
+
+This is the hot path, and so the one place outside the runtime that uses the session's tape.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,7 +26,7 @@ from torch_weft.dispatch.signatures import (
 )
 from torch_weft.dispatch.tensors import locate, tensor_over
 from torch_weft.graph.layout import Layout
-from torch_weft.graph.nodes import NEXT_OUTPUT, Builtin, Call, Scalar
+from torch_weft.graph.nodes import NEXT_OUTPUT, Call, Scalar
 from torch_weft.graph.tape import Cell
 from torch_weft.internals.torch_names import OpOverload
 from torch_weft.runtime.backend import uses_torch_kernels
@@ -31,6 +34,7 @@ from torch_weft.runtime.events import user_site
 from torch_weft.runtime.faults import is_out_of_memory
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.session import session
+from torch_weft.runtime.threads import this_thread
 
 _known_calls = CALLS.recent
 
@@ -50,10 +54,9 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with lock:
-            if session.countdown <= 0:
-                session.before_operator()
+            issuer = this_thread.issuer
             try:
-                if session.is_direct:
+                if issuer.allowance <= 0 and session.before_operator():
                     return _run_now(signatures, args, kwargs)
                 key, operands, scalars = scan(args, kwargs, _read)
             except ForeignTensorError:
@@ -68,7 +71,7 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
                 refuse_overflow(call, rule, scalars)
             if prefers_aten and prefers_aten(args[0]) and session.leave_to_vendor(op):
                 return _run_now(signatures, args, kwargs)
-            session.countdown -= 1
+            issuer.allowance -= 1
             counters.ops += 1
             if is_simple:
                 tape, layout = session.tape, call.outputs[0]
@@ -76,26 +79,13 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
                 tape.nodes.append((call, tuple(operands), tuple(scalars)))
                 tape.cells.append(ref(cell))
                 return tensor_over(cell, layout)  # type: ignore[arg-type]
-            if is_in_place and _record_whole_update(call, operands, scalars, args[0]):
-                return args[0]
+            if is_in_place:
+                cell = args[0].untyped_storage().weft_cell
+                if session.tape.try_whole_update(call, operands, scalars, cell):
+                    return args[0]
             return package(signatures.returns, _record(call, operands, scalars, args, kwargs), args)
 
     return kernel
-
-
-def _record_whole_update(
-    call: Call, operands: list[int], scalars: list[Scalar], tensor: Any
-) -> bool:
-    """What optimizers do: write all of a storage, and read no view, which might overlap it."""
-    cell, nodes = tensor.untyped_storage().weft_cell, session.tape.nodes
-    if cell.slot != operands[0] or len(call.outputs) > 1:
-        return False
-    for operand in operands:
-        if nodes[operand][0].op is Builtin.READ_VIEW:
-            return False
-    nodes.append((call, tuple(operands), tuple(scalars)))
-    cell.slot, cell.buffer = len(nodes) - 1, None
-    return True
 
 
 def _new_call(

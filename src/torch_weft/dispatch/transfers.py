@@ -95,7 +95,7 @@ def _replace_contents(destination: torch.Tensor, source: torch.Tensor) -> bool:
         is_free = cell.slot is None and not session.is_capturing
         if not (is_whole and is_free and source.shape == destination.shape):
             return False
-        cell.layout, cell.buffer = layout, cell_of(upload(source, layout)).buffer
+        session.move(cell_of(upload(source, layout)), cell)
         return True
 
 
@@ -113,14 +113,11 @@ def adopt_bytes(tensor: torch.Tensor) -> None:
         if cell.is_pending:
             with plain_kernels():
                 copy = cell_of(tensor.clone())
-            if copy.slot is None:
-                cell.layout, cell.buffer = copy.layout, copy.buffer
-            else:
-                session.tape.assign(cell, copy.layout, copy.slot)
+            session.move(copy, cell)
         elif cell.slot is None and raw and raw.array is None and raw.tensor is not None:
             with plain_kernels():
                 typed = view_of(raw.tensor, layout, 0)
-            cell.layout, cell.buffer = layout, Buffer(layout, tensor=typed)
+            cell.hold(Buffer(layout, tensor=typed))
 
 
 def converting_kernel(convert_on_device: Callable[..., Any]) -> Callable[..., Any]:

@@ -79,7 +79,7 @@ class Communicator:
             call = nodes.call_of(lower, cell.layout, flat, *args, self._members)
             counters.ops += 1
             if session.is_capturing and self._fits_any_program(lower):
-                result = _record(call, cell)
+                result = session.record(call, [cell], user_site())
             else:
                 if cell.is_pending or session.is_capturing or _tape_has_collectives():
                     session.cut("a collective is a program of its own")
@@ -131,16 +131,7 @@ def _check_reduction(x: Tensor, reduction: str) -> None:
 
 def _tape_has_collectives() -> bool:
     """They stay there if a capture ends in an exception."""
-    return any(members_of(session.tape.nodes[slot][0]) for slot in session.tape.sites)
-
-
-def _record(call: Call, operand: Cell) -> Cell:
-    tape, layout = session.tape, call.outputs[0]
-    assert layout is not None
-    slot = tape.push(call, (tape.contents(operand),))
-    tape.sites[slot] = user_site()
-    tape.assign(result := Cell(layout), layout, slot)
-    return result
+    return any(map(members_of, session.checking_calls()))
 
 
 def _launch(call: Call, operand: Buffer) -> Cell:

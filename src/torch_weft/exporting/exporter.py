@@ -80,16 +80,15 @@ class _Exporter:
             with session.lock:
                 session.synchronize()
                 self._name_the_state()
-                session.begin_capture(_refuse_cut)
-            tape, cells = session.tape, [cell_of(tensor) for tensor in inputs]
-            slots = [tape.contents(cell) for cell in cells]
+                tape = session.begin_capture(_refuse_cut)
+            slots = [tape.contents(cell_of(tensor)) for tensor in inputs]
             outputs = [_own_copy(output) for output in self._call(*inputs)]
             ends = tuple(tape.contents(cell_of(output)) for output in outputs)
             graph, scalars, *_ = tape.segment([])
         finally:
             session.end_capture(_refuse_cut)
         state = [entry for entry in tape.inputs if entry.slot not in slots]
-        writes = _undo_writes(state)
+        writes = tape.undo_writes(state)
         graph = graph._replace(outputs=(*ends, *writes))
         _refuse_draws(graph)
         used = {operand for slot in graph.needed() for operand in graph.operands[slot]}
@@ -163,17 +162,6 @@ class _Exporter:
                 f"the model cannot be exported, because it changes {', '.join(names)}. "
                 "Call model.eval() first, or pass the state in and return its new value."
             )
-
-
-def _undo_writes(state: list[Input]) -> dict[int, Input]:
-    """Give each cell its old value again. Returns those that had another, by its slot."""
-    writes = {}
-    for entry in state:
-        cell = entry.cell()
-        if cell is not None and cell.slot is not None and cell.is_pending:
-            writes[cell.slot] = entry
-            cell.layout, cell.slot, cell.buffer = entry.buffer.layout, entry.slot, entry.buffer
-    return writes
 
 
 def _refuse_cut(reason: str) -> NoReturn:

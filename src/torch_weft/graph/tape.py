@@ -1,7 +1,7 @@
 """Cells, which hold the value of each storage, and the tape that records how they change."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ class Cell:
     buffer only       the value is computed
     slot only         the value is pending
     neither           the memory is uninitialised
+
+    Only this module assigns its fields, so that every change of a value passes through here.
     """
 
     __slots__ = ("__weakref__", "buffer", "layout", "slot")
@@ -30,6 +32,14 @@ class Cell:
     @property
     def is_pending(self) -> bool:
         return self.buffer is None and self.slot is not None
+
+    def hold(self, buffer: Any) -> None:
+        """Take a computed value, and its layout. Not while a tape has a stake in the cell."""
+        self.layout, self.buffer = buffer.layout, buffer
+
+    def discard(self) -> None:
+        """Let go of a computed value, all of which is about to be overwritten."""
+        self.buffer = None
 
 
 class Input(NamedTuple):
@@ -46,6 +56,11 @@ class Segment(NamedTuple):
     inputs: list[Any]  # a buffer per input node
     targets: list[Cell]  # a cell per output
     sites: dict[int, str]
+
+    def store(self, outputs: Sequence[Any]) -> None:
+        """Give each target its buffer."""
+        for cell, buffer in zip(self.targets, outputs, strict=True):
+            cell.layout, cell.buffer = buffer.layout, buffer
 
 
 def _carrier(storage: torch.dtype, view: torch.dtype) -> torch.dtype:
@@ -65,6 +80,7 @@ class Tape:
         self.sites: dict[int, str] = {}  # the user's line, for the nodes that can fail
         self.draws: dict[int, Callable[[], int]] = {}  # how each random node got its position
         self.backward_passes = 0
+        self._mark = 0  # a place in `cells`
 
     def push(self, call: Call, operands: tuple[int, ...] = (), *scalars: Scalar) -> int:
         self.nodes.append((call, operands, scalars))
@@ -112,6 +128,51 @@ class Tape:
             self.cells.append(weakref.ref(cell))
         cell.layout, cell.slot, cell.buffer = layout, slot, None
 
+    def apply(self, call: Call, operands: Iterable[Cell], site: str | None = None) -> Cell:
+        """Record a call over whole storages. Its one result is a new cell."""
+        [layout] = filter(None, call.outputs)
+        slot = self.push(call, tuple(map(self.contents, operands)))
+        if site is not None:
+            self.sites[slot] = site
+        self.assign(result := Cell(layout), layout, slot)
+        return result
+
+    def update(self, call: Call, cell: Cell) -> None:
+        """Record a call whose one operand and result are all of `cell`, seen in some layout."""
+        [layout] = call.inputs
+        self.assign(cell, layout, self.push(call, (self.read(cell, layout, 0),)))
+
+    def try_whole_update(
+        self, call: Call, operands: list[int], scalars: list[Scalar], cell: Cell
+    ) -> bool:
+        """What optimizers do: write all of a storage, and read no view, which might overlap it."""
+        if cell.slot != operands[0] or len(call.outputs) > 1:
+            return False
+        nodes = self.nodes
+        for operand in operands:
+            if nodes[operand][0].op is Builtin.READ_VIEW:
+                return False
+        nodes.append((call, tuple(operands), tuple(scalars)))
+        cell.slot, cell.buffer = len(nodes) - 1, None
+        return True
+
+    def move(self, source: Cell, cell: Cell) -> None:
+        """Give `cell` the value of `source`, which is about to die."""
+        if source.slot is None:
+            cell.layout, cell.buffer = source.layout, source.buffer
+        else:
+            self.assign(cell, source.layout, source.slot)
+
+    def undo_writes(self, inputs: Iterable[Input]) -> dict[int, Input]:
+        """Give each cell its old value again. Returns those that had another, by its slot."""
+        writes = {}
+        for entry in inputs:
+            cell = entry.cell()
+            if cell is not None and cell.slot is not None and cell.is_pending:
+                writes[cell.slot] = entry
+                cell.layout, cell.slot, cell.buffer = entry.buffer.layout, entry.slot, entry.buffer
+        return writes
+
     def resize(self, cell: Cell, nbytes: int) -> None:
         """Grow or shrink a storage, keeping the bytes that fit."""
         dtype = cell.layout.dtype if nbytes % cell.layout.dtype.itemsize == 0 else torch.uint8
@@ -138,6 +199,18 @@ class Tape:
     ) -> tuple[Layout, int]:
         flat = row_major((-(-nbytes // dtype.itemsize),), dtype)
         return flat, self.push(builtin_call(Builtin.BITCAST, (source,), flat), (slot,))
+
+    def begin_backward(self) -> None:
+        self.backward_passes += 1
+        self.mark_cells()
+
+    def mark_cells(self) -> None:
+        self._mark = len(self.cells)
+
+    def cells_since_mark(self) -> list[Cell]:
+        """Those that are pending, and not empty."""
+        recent = (reference() for reference in self.cells[self._mark :])
+        return [cell for cell in recent if cell and cell.is_pending and cell.layout.numel]
 
     def live_cells(self) -> list[Cell]:
         return [cell for reference in self.cells if (cell := reference()) is not None]

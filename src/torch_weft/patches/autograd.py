@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from torch_weft.internals.torch_names import PRIVATE_USE_1, DeviceGuard
-from torch_weft.patches import checkpoint
-from torch_weft.runtime.interrupts import has_default_interrupt, postpone_signals
+from torch_weft.runtime.interrupts import hold_signals_while
 from torch_weft.runtime.session import session
+from torch_weft.runtime.threads import this_thread
 
 # ctypes raises any error that is pending when a function of the C API returns.
 _raise_pending_error = ctypes.pythonapi.PyErr_Occurred
@@ -35,8 +35,6 @@ def _take_pending_error() -> None:
 
 def _device_type() -> Any:
     _take_pending_error()
-    if has_default_interrupt():  # a notebook restores it for each cell
-        postpone_signals(_is_in_guard)
     return PRIVATE_USE_1
 
 
@@ -63,12 +61,12 @@ class _Engine:
         return getattr(self._wrapped, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        if not session.in_backward:
-            session.tape.backward_passes += 1
-            checkpoint.start_backward()
-            postpone_signals(_is_in_guard)
-        session.in_backward += 1
+        issuer = this_thread.issuer
+        is_nested = issuer.in_backward
+        if not is_nested:
+            session.begin_backward()
         try:
+            issuer.in_backward = True
             # Device threads would interleave operators differently each time, and they do not
             # exist at all if a backward pass ran before this package was imported.
             with torch.autograd.set_multithreading_enabled(False):
@@ -78,9 +76,10 @@ class _Engine:
                 raise
             raise error from error.__cause__
         finally:
-            session.in_backward -= 1
+            issuer.in_backward = is_nested
 
 
 def install() -> None:
+    hold_signals_while(_is_in_guard)
     variable: Any = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)

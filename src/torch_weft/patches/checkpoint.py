@@ -5,7 +5,6 @@ early, and so keep every activation. A fence on its inputs makes it wait for the
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch_weft.dispatch.signatures import CALLS
 from torch_weft.dispatch.tensors import cell_of, is_weft, tensor_over
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Call, Hole
-from torch_weft.graph.tape import Cell, Tape
+from torch_weft.graph.tape import Cell
 from torch_weft.internals.ecosystem_names import has_storage
 from torch_weft.internals.torch_names import restride
 from torch_weft.runtime.session import session
@@ -29,9 +28,6 @@ _library = torch.library.Library("weft_checkpoint", "DEF")
 _library.define("fence(Tensor value, Tensor[] after) -> Tensor")
 _library.impl("fence", lambda value, after: value.clone(), "CompositeExplicitAutograd")
 _FENCE = torch.ops.weft_checkpoint.fence.default
-
-# Where in a tape's list of cells the work begins that the next fence waits for.
-_marks: weakref.WeakKeyDictionary[Tape, int] = weakref.WeakKeyDictionary()
 
 
 def _fence(value: Array, after: Sequence[Array]) -> Array:
@@ -42,10 +38,6 @@ def _fence(value: Array, after: Sequence[Array]) -> Array:
     return lax.select(always, value, jnp.zeros_like(value))
 
 
-def start_backward() -> None:
-    _marks[session.tape] = len(session.tape.cells)
-
-
 def _fence_call(value: Layout, after: Sequence[Layout]) -> Call:
     key = (_FENCE, value, *after)
     holes = (Hole.TENSOR, [Hole.TENSOR] * len(after))
@@ -54,11 +46,9 @@ def _fence_call(value: Layout, after: Sequence[Layout]) -> Call:
 
 def _behind_fence(tensor: torch.Tensor, gradients: Sequence[Cell]) -> torch.Tensor:
     """Written straight to the tape: selective checkpointing must not see an extra operator."""
-    tape, cell = session.tape, cell_of(tensor)
+    cell = cell_of(tensor)
     call = _fence_call(cell.layout, [gradient.layout for gradient in gradients])
-    fenced = Cell(cell.layout)
-    tape.assign(fenced, cell.layout, tape.push(call, tuple(map(tape.contents, (cell, *gradients)))))
-    storage = tensor_over(fenced, cell.layout)
+    storage = tensor_over(session.record(call, (cell, *gradients)), cell.layout)
     alias = restride(storage, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     return alias.requires_grad_(tensor.requires_grad)
 
@@ -80,14 +70,11 @@ def _can_fence(value: Any) -> bool:
 def _fenced(values: Sequence[Any]) -> tuple[Any, ...]:
     """`values`, whose tensors now wait for all that the backward pass made since the last fence."""
     with session.lock:
-        tape = session.tape
-        recent = (reference() for reference in tape.cells[_marks.get(tape, 0) :])
-        gradients = [cell for cell in recent if cell and cell.is_pending and cell.layout.numel]
-        if not (gradients and session.in_backward):
+        if not (gradients := session.new_gradients()):
             return tuple(values)
         tensors = {id(value): value for value in values if _can_fence(value)}
         fenced = {key: _behind_fence(tensor, gradients) for key, tensor in tensors.items()}
-        start_backward()
+        session.mark_gradients()
         return tuple(fenced.get(id(value), value) for value in values)
 
 

@@ -12,8 +12,8 @@ def install() -> None:
     set_default_dtype = bindings._set_default_dtype
 
     def cut_first(dtype: torch.dtype) -> None:
-        if session.tape.nodes and dtype != torch.get_default_dtype():
-            session.cut("the default dtype changed")
+        if dtype != torch.get_default_dtype():
+            session.cut_if_begun("the default dtype changed")
         set_default_dtype(dtype)
 
     bindings._set_default_dtype = cut_first

@@ -69,8 +69,7 @@ class CompiledFunction:
         signature = (form, ambient_settings(), *[(t.shape, t.dtype) for t in tensors])
         with session.lock:
             if replays := self._replays.get(signature):
-                if session.tape.nodes or session.is_direct:
-                    session.cut("a compiled function was called")
+                session.cut_if_begun("a compiled function was called")
                 for replay in replays:
                     if (result := replay.run(tensors)) is not MISS:
                         self._fruitless = 0

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torch_weft.dispatch.tensors import DEVICE
+from torch_weft.dispatch.tensors import DEVICE, cell_of
 from torch_weft.internals.capture_names import version_of
 from torch_weft.replay.nests import is_device_tensor
 from torch_weft.replay.state import Place, contents
@@ -116,7 +116,7 @@ class OptimizerWatch:
 
     def _scalar(self, value: float, source: Callable[[], Any]) -> torch.Tensor:
         tensor = torch.empty((), dtype=torch.float64, device=DEVICE).fill_(float(value))
-        self.effects.append((len(session.tape.nodes) - 1, source))
+        self.effects.append((cell_of(tensor).slot, source))
         return tensor
 
     def _lift_rate(self, group: dict[str, Any], requires_grad: bool = False) -> None:

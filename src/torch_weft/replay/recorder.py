@@ -67,7 +67,7 @@ class Recorder:
             with session.lock:
                 session.cut("a compiled function was called")
                 self._prepare(args, kwargs)
-                session.begin_capture(self._interrupt)
+                self._tape = session.begin_capture(self._interrupt)
         except Unreplayable:
             self.result = self._function(*args, **kwargs)
             raise
@@ -114,7 +114,7 @@ class Recorder:
         with plain_kernels():
             for cell in cells_of(self._tensors):
                 if cell.buffer is None:  # so that it is an input, whatever is written to it later
-                    cell.buffer = Buffer(cell.layout, tensor=allocate(cell.layout).zero_())
+                    cell.hold(Buffer(cell.layout, tensor=allocate(cell.layout).zero_()))
 
     def _storage_sizes(self) -> list[int]:
         return [cell.layout.nbytes for cell, _, _ in self._locations]
@@ -136,7 +136,7 @@ class Recorder:
         self.saw_new_code = usage.size != size
 
     def _conclude(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-        watched = self._unchanged_places()
+        tape, watched = self._tape, self._unchanged_places()
         self._refuse_other_changes(args, kwargs)
 
         made: list[torch.Tensor] = []
@@ -155,11 +155,11 @@ class Recorder:
         described = products.describe(made, self._tensors, cells, starts)
         for cell in cells[source_count:]:
             if not cell.is_pending:  # uploaded or uninitialised: have the program make it
-                session.tape.make_pending(cell)
+                tape.make_pending(cell)
         new_cell_count = len(cells) - source_count
-        if not set(session.tape.pending_cells()) <= set(cells):
+        if not set(tape.pending_cells()) <= set(cells):
             gc.collect()
-        tape, segment = session.tape, session.tape.segment()
+        segment = tape.segment()
 
         other_cells, inputs, targets = number_cells(tape, segment, cells, source_count)
         input_of = {number: entry.slot for number, entry in zip(inputs, tape.inputs, strict=True)}

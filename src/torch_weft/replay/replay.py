@@ -5,14 +5,13 @@ import operator
 import weakref
 from typing import Any
 
-import jax
 import torch
 
 from torch_weft.compiler.rules.ops.random import as_signed
 from torch_weft.dispatch import rng
 from torch_weft.graph.tape import Cell, Segment
 from torch_weft.internals.capture_names import increment_versions
-from torch_weft.internals.torch_names import plain_functions, plain_kernels
+from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.replay import products
 from torch_weft.replay.nests import Unreplayable, join, split
 from torch_weft.replay.optimizers import StepCounts
@@ -107,8 +106,7 @@ class Replay:
         self._supply_scalars(scalars)
         targets = list(map(cells.__getitem__, recording.targets))
         segment = Segment(recording.graph, scalars, inputs, targets, recording.sites)
-        with plain_kernels(), plain_functions(), jax.enable_x64(True):
-            session.launch(segment, self._program, self._layouts)
+        session.replay(segment, self._program, self._layouts)
         counters.cache_hits += 1
         counters.replays += 1
         count = len(tensors)

@@ -9,6 +9,7 @@ from types import FrameType
 
 import torch
 
+UNKNOWN_SITE = "an unknown line"
 _LIBRARY_PATHS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
@@ -21,7 +22,7 @@ def user_site() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else UNKNOWN_SITE
 
 
 @dataclasses.dataclass(frozen=True)

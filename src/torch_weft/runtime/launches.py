@@ -4,7 +4,7 @@ import atexit
 import collections
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,14 +18,16 @@ from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.compiler import Program
 from torch_weft.runtime.options import options
 from torch_weft.runtime.profiling import span
+from torch_weft.runtime.threads import Issuer, this_thread
 
 
 class Launch(NamedTuple):
     program: Program
-    status: Any  # the program's last output: ready when it has finished
+    status: jax.Array  # the program's last output: ready when it has finished
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     sites: Mapping[int, str]
+    runner: Issuer  # the thread that launched it
 
 
 _LARGE_LAUNCH_BYTES = 32 << 20
@@ -59,7 +61,7 @@ def launch(
     with span("weft::execute"):
         *results, status = program.executable(*arrays, *program.scalar_inputs.pack(scalars))
     outputs = list(map(Buffer, layouts, results))
-    in_flight.append(Launch(program, status, inputs, outputs, sites))
+    in_flight.append(Launch(program, status, inputs, outputs, sites, this_thread.issuer))
     return outputs
 
 
@@ -89,7 +91,8 @@ def _retire_oldest() -> None:
             run.status.block_until_ready()
         _find_failed_checks(run, failed)
     except jax.errors.JaxRuntimeError as error:
-        failed = dict.fromkeys(graph.outputs, faults.fault_from(error, "a compiled program"))
+        fault = faults.program_fault(error, run.sites.values(), run.runner)
+        failed = dict.fromkeys(graph.outputs, fault)
     if failed:
         failed = graph.spread(failed)
         for slot, buffer in zip(graph.outputs, run.outputs, strict=True):
@@ -110,7 +113,7 @@ def _find_failed_checks(run: Launch, failed: dict[int, faults.Fault]) -> None:
         if did_fail and check.slot not in graph.spread(failed):
             message, op = check.message.format(*details), graph.calls[check.slot].op
             site = run.sites.get(check.slot)
-            failed[check.slot] = faults.operator_fault(check.kind, message, op, site)
+            failed[check.slot] = faults.operator_fault(check.kind, message, op, site, run.runner)
 
 
 @atexit.register

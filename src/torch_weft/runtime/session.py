@@ -1,97 +1,114 @@
-"""The current tape, when it is cut, and at which speed each piece runs."""
+"""The one tape: whose turn it is to record, in which mode, and when the tape is cut."""
 
+import enum
 import os
 import threading
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-import jax
-import torch
-
-from torch_weft.graph.checker import check_graph
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.loops import LoopCutter
 from torch_weft.graph.nodes import Call
 from torch_weft.graph.tape import Cell, Segment, Tape
-from torch_weft.internals.torch_names import plain_functions, plain_kernels
-from torch_weft.runtime import backend, events, faults, launches
+from torch_weft.runtime import backend, events, executor, faults, launches
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.compiler import Program
-from torch_weft.runtime.interpreter import interpret
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.profiling import new_nodes, span
-from torch_weft.runtime.programs import History, programs
+from torch_weft.runtime.threads import Issuer, Site, in_optimizer_step, this_thread
 
 # Direct execution ends once this much has been written without a new signature turning up.
 _DIRECT_BYTES = 256 << 20
 _DIRECT_BYTES_PER_OPERATOR = 64 << 10
 
 
+class Mode(enum.Enum):
+    """What becomes of the next operator."""
+
+    RECORDING = enum.auto()  # it goes on the tape, unless ATen had better run it at once
+    COMPILING = enum.auto()  # it goes on the tape, whatever it is
+    CAPTURING = enum.auto()  # likewise, and the tape is not to be cut
+    DIRECT = enum.auto()  # it runs at once, and the tape stays empty
+    EAGER = enum.auto()  # likewise, and its errors are waited for
+
+
+_AT_ONCE = (Mode.DIRECT, Mode.EAGER)
+_CUT_BY_COUNT = (Mode.RECORDING, Mode.COMPILING)
+_MODE_OF_OPTION = {"auto": Mode.RECORDING, "compiled": Mode.COMPILING, "eager": Mode.EAGER}
+
+
+def _resting_mode() -> Mode:
+    """The mode in which each tape starts."""
+    return _MODE_OF_OPTION[options.mode]
+
+
+class _Capture(NamedTuple):
+    issuer: Issuer
+    on_forced_cut: Callable[[str], None]
+
+
 class Session:
-    """All state here is shared between threads, under `lock`."""
+    """Shared between threads. A method that does not take `lock` needs it held.
+
+    Only `dispatch/recorder.py` uses `tape` from outside, since a call per operator would show.
+    It may do so while its thread has an allowance, which one thread has at a time.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.tape = Tape(new_nodes())
-        self.countdown = 0  # operators to record before the next call of `before_operator`
-        self.is_direct = False  # operators run at once, and the tape stays empty
-        self.in_backward = 0
-        self.in_optimizer = False
-        # Set while `compile` records a step: it is told of each cut that cannot be put off.
-        self.on_forced_cut: Callable[[str], None] | None = None
-        self._capturing_thread: int | None = None
-        self._direct_bytes_left = 0
+        self._mode = _resting_mode()
+        self._capture: _Capture | None = None
+        self._issuer = Issuer()  # the thread that recorded last
+        self._turns = {0: self._issuer}  # who recorded, from each slot on
+        self._direct_bytes_left = _DIRECT_BYTES
         self._loops = LoopCutter()
 
-    @property
-    def is_capturing(self) -> bool:
-        return self.on_forced_cut is not None
-
-    def begin_capture(self, on_forced_cut: Callable[[str], None]) -> None:
-        """Until `end_capture`, keep all work on one tape. Needs the lock, held since a cut."""
-        self.on_forced_cut, self._capturing_thread = on_forced_cut, threading.get_ident()
-        self.countdown = 0
-
-    def end_capture(self, on_forced_cut: Callable[[str], None]) -> None:
-        with self.lock:
-            if self.on_forced_cut == on_forced_cut:  # or another thread has begun its own since
-                self.on_forced_cut = self._capturing_thread = None
-
-    def before_operator(self) -> None:
-        """Cut here if the tape repeats or is too long."""
+    def before_operator(self) -> bool:
+        """For a thread with no allowance. True if the operator is to run at once."""
         backend.backend()
-        if self.on_forced_cut is not None:
-            if self._capturing_thread != threading.get_ident():
-                self.on_forced_cut("another thread used the device meanwhile")
-        elif options.mode == "eager":
-            if self.tape.nodes:  # a storage was resized
+        if self._capture is not None and self._capture.issuer is not this_thread.issuer:
+            self._capture.on_forced_cut("another thread used the device meanwhile")
+        issuer = self._take_turn()
+        if self._mode in _AT_ONCE:
+            if self.tape.nodes:  # left by a capture or an interrupt
                 self.flush_directly()
-            self.is_direct = True
-        elif not self.is_direct:
-            in_first_backward = self.in_backward and self.tape.backward_passes == 1
-            step_is_ending = bool(self.in_optimizer or in_first_backward)
-            self.countdown = self._loops.operators_until_cut(self.tape, step_is_ending)
-            if not self.countdown:
+            return True
+        if issuer.allowance <= 0 and self._mode is not Mode.CAPTURING:
+            in_first_backward = issuer.in_backward and self.tape.backward_passes == 1
+            step_is_ending = in_first_backward or in_optimizer_step()
+            issuer.allowance = self._loops.operators_until_cut(self.tape, step_is_ending)
+            if not issuer.allowance:
                 self.cut("the tape repeats or is too long")
+        return False
+
+    def _take_turn(self) -> Issuer:
+        issuer, last = this_thread.issuer, self._issuer
+        if issuer is not last:
+            self._turns[len(self.tape.nodes)] = self._issuer = issuer
+            issuer.allowance, last.allowance = last.allowance, 0
+        return issuer
+
+    def _enter(self, mode: Mode, allowance: int = 0) -> None:
+        self._issuer.allowance = allowance if mode in _CUT_BY_COUNT else 0
+        self._mode = mode
+
+    # Direct execution
 
     def go_direct(self) -> bool:
         """A new signature means a new graph, which is not worth recording. True if it is run."""
-        if options.mode == "compiled" or self.is_capturing or not backend.uses_torch_kernels():
-            return False
-        if not self.is_direct:
+        if self._mode is Mode.RECORDING and backend.uses_torch_kernels():
             self.cut("an operator met new shapes or arguments")
-            self.is_direct, self.countdown = True, 1  # which direct operators leave alone
+            self._enter(Mode.DIRECT)
         self._direct_bytes_left = _DIRECT_BYTES
-        return True
+        return self._mode in _AT_ONCE
 
     def leave_to_vendor(self, op: object) -> bool:
         """Cut, so that ATen can run `op` between two programs. False where it may not."""
-        is_allowed = options.mode == "auto" and not self.is_capturing
-        if not (
-            is_allowed and backend.uses_torch_kernels() and backend.backend().platform == "cpu"
-        ):
+        is_allowed = self._mode is Mode.RECORDING and backend.uses_torch_kernels()
+        if not (is_allowed and backend.backend().platform == "cpu"):
             return False
         self.cut(f"ATen's kernel for {op} is faster than XLA's")
         counters.vendor_calls[str(op)] += 1
@@ -102,17 +119,108 @@ class Session:
         counters.interpreted_ops += 1
         self._direct_bytes_left -= _DIRECT_BYTES_PER_OPERATOR + call.nbytes
         if self._direct_bytes_left <= 0:
-            self.start_tape()
+            self._direct_bytes_left = _DIRECT_BYTES
+            self._start_tape()
 
     def flush_directly(self) -> None:
         """In direct execution, run an operator that had to be recorded for want of a kernel."""
-        segment = self.tape.segment()
-        with plain_kernels(), plain_functions(), jax.enable_x64(True):
-            self._commit(segment, interpret(segment, self._interprets_with_torch()))
-        self.is_direct, self.countdown = True, 0
-        if options.mode == "eager":
+        mode = self._mode
+        executor.run_by_node(self._segment(), self._commit)
+        self._enter(mode)
+        if mode is Mode.EAGER:
             launches.settle()
             faults.raise_unreported()
+
+    # Work that does not come through the dispatcher
+
+    def record(self, call: Call, operands: Iterable[Cell], site: str | None = None) -> Cell:
+        """A node over whole storages, with one result. With a site, it runs even if unread."""
+        self._take_turn()
+        return self.tape.apply(call, operands, site)
+
+    def record_update(self, call: Call, cell: Cell) -> None:
+        """A node whose one operand and result are all of `cell`."""
+        self._take_turn()
+        self.tape.update(call, cell)
+
+    def resize(self, cell: Cell, nbytes: int) -> None:
+        self._take_turn()
+        self.tape.resize(cell, nbytes)
+        if self._mode in _AT_ONCE and self.tape.nodes:
+            self.flush_directly()
+
+    def move(self, source: Cell, cell: Cell) -> None:
+        """Give `cell` the value of `source`, which is about to die."""
+        self.tape.move(source, cell)
+
+    def begin_backward(self) -> None:
+        """Needs no lock."""
+        self.tape.begin_backward()
+
+    def new_gradients(self) -> list[Cell]:
+        """What is pending of the backward pass's work since `mark_gradients`, or its start."""
+        return self.tape.cells_since_mark() if this_thread.issuer.in_backward else []
+
+    def mark_gradients(self) -> None:
+        self.tape.mark_cells()
+
+    def checking_calls(self) -> list[Call]:
+        """The pending nodes that run even if nothing reads them."""
+        return [self.tape.nodes[slot][0] for slot in self.tape.sites]
+
+    def pending_work(self, cells: Iterable[Cell] | None = None) -> Segment:
+        """To look at: the work behind these cells, or behind all."""
+        cells = self.tape.pending_cells() if cells is None else dict.fromkeys(cells)
+        return self.tape.segment([cell for cell in cells if cell.is_pending])
+
+    # Captures
+
+    @property
+    def is_capturing(self) -> bool:
+        return self._mode is Mode.CAPTURING
+
+    def begin_capture(self, on_forced_cut: Callable[[str], None]) -> Tape:
+        """Lend the caller the tape, which keeps all work until `end_capture`. Cut first.
+
+        `on_forced_cut` is told of each cut that cannot be put off. It raises, or ends the capture.
+        """
+        with uninterrupted():
+            self._capture = _Capture(self._take_turn(), on_forced_cut)
+            self._enter(Mode.CAPTURING)
+        return self.tape
+
+    def end_capture(self, on_forced_cut: Callable[[str], None]) -> None:
+        with self.lock, uninterrupted():
+            # Another thread may have begun its own since.
+            if self._capture is not None and self._capture.on_forced_cut == on_forced_cut:
+                self._capture = None
+                self._enter(_resting_mode())
+
+    def replay(self, segment: Segment, program: Program, layouts: Sequence[Layout]) -> None:
+        """Run a segment of an earlier tape, whose outputs have `layouts`. Cut first."""
+        executor.run_program(segment, program, layouts, self._commit)
+
+    # Cuts
+
+    def cut(self, reason: str) -> None:
+        """Launch all pending work."""
+        with self.lock:
+            if self._capture is not None:
+                self._capture.on_forced_cut(reason)
+            if self.tape.nodes:
+                segment = self._segment()
+                if segment.targets or self.tape.sites:
+                    events.note("cut", reason)
+                    with span("weft::cut"):
+                        executor.run(segment, self._commit)
+                    return
+            with uninterrupted():
+                self._start_tape()
+
+    def cut_if_begun(self, reason: str) -> None:
+        """Cheaper than `cut` where nothing has happened since the last."""
+        if self.tape.nodes or self._mode not in _CUT_BY_COUNT:
+            self.cut(reason)
 
     def end_step(self, reason: str) -> None:
         """A cut that a capture may ignore."""
@@ -120,94 +228,11 @@ class Session:
             if not self.is_capturing:
                 self.cut(reason)
 
-    def cut(self, reason: str) -> None:
-        """Launch all pending work."""
-        with self.lock:
-            if self.on_forced_cut is not None:
-                self.on_forced_cut(reason)
-            if self.tape.nodes:
-                segment = self.tape.segment()
-                if segment.targets or segment.sites:
-                    events.note("cut", reason)
-                    with (
-                        span("weft::cut"),
-                        plain_kernels(),
-                        plain_functions(),
-                        jax.enable_x64(True),
-                    ):
-                        self._run(segment)
-                    return
-            with uninterrupted():
-                self.start_tape()
-
-    def _run(self, segment: Segment) -> None:
-        if options.check_graphs:
-            check_graph(segment.graph)
-        history = programs.observe(segment.graph, segment.scalars)
-        is_due = options.mode == "compiled" or (options.mode == "auto" and programs.is_hot(history))
-        if is_due and not history.failed_to_compile:
-            try:
-                program = programs.program(history, segment.scalars)
-            except Warning:
-                raise
-            except Exception as error:
-                self._run_around_failure(segment, history, error)
-            else:
-                self.launch(segment, program, [cell.layout for cell in segment.targets])
-        else:
-            self._commit(segment, interpret(segment, self._interprets_with_torch()))
-
-    def launch(self, segment: Segment, program: Program, layouts: Sequence[Layout]) -> None:
-        """Start `program`, and give its outputs, which have `layouts`, to the segment's targets."""
-        launches.make_room(program)
-        with uninterrupted():  # the launch consumes the donated inputs
-            try:
-                outputs = launches.launch(
-                    program, segment.inputs, segment.scalars, layouts, segment.sites
-                )
-            except Exception as error:
-                fault = faults.fault_from(error, "a compiled program")
-                if fault.kind is torch.OutOfMemoryError:
-                    outputs = _salvage(segment, fault)
-                else:
-                    outputs = [Buffer(layout, fault=fault) for layout in layouts]
-            counters.executions += 1
-            self._store(segment, outputs)
-
-    def _run_around_failure(self, segment: Segment, history: History, error: Exception) -> None:
-        """Node by node, so that only what depends on the faulty node is lost."""
-        history.failed_to_compile = True
-        outputs = interpret(segment, self._interprets_with_torch())
-        self._commit(segment, outputs)
-        if not any(buffer.fault for buffer in outputs):
-            message = f"weft could not compile a graph, and will interpret it: {error}"
-            warnings.warn(message, stacklevel=2)
-
-    def _interprets_with_torch(self) -> bool:
-        return options.mode != "compiled" and backend.uses_torch_kernels()
-
-    def _commit(self, segment: Segment, outputs: Sequence[Buffer]) -> None:
-        with uninterrupted():
-            self._store(segment, outputs)
-
-    def _store(self, segment: Segment, outputs: Sequence[Buffer]) -> None:
-        for cell, buffer in zip(segment.targets, outputs, strict=True):
-            cell.layout, cell.buffer = buffer.layout, buffer
-        self.start_tape()
-
-    def start_tape(self) -> None:
-        """Drop the current tape, whose results the cells must hold by now."""
-        self.tape.release()
-        self.tape = Tape(new_nodes())
-        self.is_direct = False
-        first_look = self._loops.start_tape()
-        self.countdown = 0 if options.mode == "eager" or self.is_capturing else first_look
-
     def compute(self, cells: Sequence[Cell]) -> None:
-        """Bring these cells' values into being for the host, and raise what has failed so far."""
+        """Bring these cells' values into being for the host, and raise this thread's errors."""
         backend.backend()
         counters.host_reads += 1
-        must_cut = self.is_direct or self.is_capturing or self.tape.sites
+        must_cut = self._mode not in _CUT_BY_COUNT or self.tape.sites
         if must_cut or any(cell.is_pending for cell in cells):
             self.cut("a value was read on the host")
         launches.settle_for([cell.buffer for cell in cells])
@@ -220,23 +245,51 @@ class Session:
             launches.settle()
             faults.raise_unreported()
 
+    def _segment(self) -> Segment:
+        """All of the tape. If another thread has work on it, each node's site names its issuer."""
+        segment = self.tape.segment()
+        if len(self._turns) == 1 and self._turns[0] is this_thread.issuer:
+            return segment
+        issuer, sites = self._turns[0], dict[int, str]()
+        for slot in range(len(segment.scalars)):
+            issuer = self._turns.get(slot, issuer)
+            sites[slot] = Site.of(segment.sites.get(slot, events.UNKNOWN_SITE), issuer)
+        return segment._replace(sites=sites)
+
+    def _commit(self, segment: Segment, outputs: Sequence[Buffer]) -> None:
+        with uninterrupted():
+            segment.store(outputs)
+            self._start_tape()
+
+    def _start_tape(self) -> None:
+        """Drop the current tape, whose results the cells must hold by now."""
+        self.tape.release()
+        self.tape, self._turns = Tape(new_nodes()), {0: self._issuer}
+        self._enter(_resting_mode(), self._loops.start_tape())
+
+    # Settings
+
+    def set_options(self, changes: Mapping[str, object]) -> None:
+        changes_mode = changes.get("mode", options.mode) != options.mode or "interpreter" in changes
+        if changes_mode:
+            self.cut("the mode changed")  # work runs in the mode that it was issued in
+        for name, value in changes.items():
+            setattr(options, name, value)
+        if changes_mode:
+            self._enter(_resting_mode())
+        if "source_lines" in changes:
+            self.tape.nodes = new_nodes(self.tape.nodes)
+
     def reset(self) -> None:
         """Finish all work, and forget the loops seen so far."""
-        self.synchronize()
-        self._loops = LoopCutter()
-        self.start_tape()
+        with self.lock:
+            self.synchronize()
+            self._loops = LoopCutter()
+            self._start_tape()
 
     def _after_fork(self) -> None:
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
-        self.countdown = 0  # so that the child's first operator is refused
-
-
-def _salvage(segment: Segment, fault: faults.Fault) -> list[Buffer]:
-    """What can still be computed, node by node, after a launch that found no memory."""
-    for buffer in segment.inputs:
-        if buffer.array is not None and buffer.array.is_deleted():
-            buffer.array, buffer.fault = None, fault
-    return interpret(segment, with_torch=False)
+        self._issuer.allowance = 0  # so that the child's first operator is refused
 
 
 session = Session()

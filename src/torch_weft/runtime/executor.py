@@ -1,0 +1,104 @@
+"""Runs a segment of the tape: node by node, or as one program. The session decides when to cut."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import jax
+import torch
+
+from torch_weft.graph.checker import check_graph
+from torch_weft.graph.layout import Layout
+from torch_weft.graph.tape import Segment
+from torch_weft.internals.torch_names import plain_functions, plain_kernels
+from torch_weft.runtime import backend, faults, launches
+from torch_weft.runtime.buffers import Buffer
+from torch_weft.runtime.compiler import Program
+from torch_weft.runtime.interpreter import interpret
+from torch_weft.runtime.interrupts import uninterrupted
+from torch_weft.runtime.metrics import counters
+from torch_weft.runtime.options import options
+from torch_weft.runtime.programs import History, programs
+from torch_weft.runtime.threads import this_thread
+
+# Takes a segment's outputs, exactly once. An interrupt before it leaves the segment as it was.
+Commit = Callable[[Segment, Sequence[Buffer]], None]
+
+
+def run(segment: Segment, commit: Commit) -> None:
+    """At the speed that the segment's graph has earned."""
+    if options.check_graphs:
+        check_graph(segment.graph)
+    with plain_kernels(), plain_functions(), jax.enable_x64(True):
+        history = programs.observe(segment.graph, segment.scalars)
+        if not _is_due(history):
+            commit(segment, _interpret(segment))
+            return
+        try:
+            program = programs.program(history, segment.scalars)
+        except Warning:
+            raise
+        except Exception as error:
+            _run_around_failure(segment, history, error, commit)
+        else:
+            _launch(segment, program, [cell.layout for cell in segment.targets], commit)
+
+
+def run_by_node(segment: Segment, commit: Commit) -> None:
+    """For work that is not to count towards a program."""
+    with plain_kernels(), plain_functions(), jax.enable_x64(True):
+        commit(segment, _interpret(segment))
+
+
+def run_program(
+    segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit
+) -> None:
+    """`program` is that of the segment's graph, and its outputs have `layouts`."""
+    with plain_kernels(), plain_functions(), jax.enable_x64(True):
+        _launch(segment, program, layouts, commit)
+
+
+def _is_due(history: History) -> bool:
+    if history.failed_to_compile:
+        return False
+    return options.mode == "compiled" or (options.mode == "auto" and programs.is_hot(history))
+
+
+def _interpret(segment: Segment) -> list[Buffer]:
+    return interpret(segment, options.mode != "compiled" and backend.uses_torch_kernels())
+
+
+def _launch(segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit) -> None:
+    launches.make_room(program)
+    with uninterrupted():  # the launch consumes the donated inputs
+        try:
+            outputs = launches.launch(
+                program, segment.inputs, segment.scalars, layouts, segment.sites
+            )
+        except Exception as error:
+            fault = faults.program_fault(error, segment.sites.values(), this_thread.issuer)
+            if fault.kind is torch.OutOfMemoryError:
+                outputs = _salvage(segment, fault)
+            else:
+                outputs = [Buffer(layout, fault=fault) for layout in layouts]
+        counters.executions += 1
+        commit(segment, outputs)
+
+
+def _salvage(segment: Segment, fault: faults.Fault) -> list[Buffer]:
+    """What can still be computed, node by node, after a launch that found no memory."""
+    for buffer in segment.inputs:
+        if buffer.array is not None and buffer.array.is_deleted():
+            buffer.array, buffer.fault = None, fault
+    return interpret(segment, with_torch=False)
+
+
+def _run_around_failure(
+    segment: Segment, history: History, error: Exception, commit: Commit
+) -> None:
+    """Node by node, so that only what depends on the faulty node is lost."""
+    history.failed_to_compile = True
+    outputs = _interpret(segment)
+    commit(segment, outputs)
+    if not any(buffer.fault for buffer in outputs):
+        message = f"weft could not compile a graph, and will interpret it: {error}"
+        warnings.warn(message, stacklevel=2)
