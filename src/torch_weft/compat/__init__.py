@@ -3,6 +3,7 @@
 import sys
 
 from torch_weft.compat import device_strings, modules
+from torch_weft.patches import registry
 
 __all__ = ["install"]
 
@@ -12,6 +13,6 @@ def install() -> None:
     if not modules.are_installed():
         if "torch_xla" in sys.modules:
             raise RuntimeError("torch_xla is already imported: call install() before importing it")
-        modules.install()
-        device_strings.patch_functions()
+        for module in (modules, device_strings):
+            registry.apply(module.__name__, device_strings.ON_INSTALL)
     device_strings.translate_in_this_thread()

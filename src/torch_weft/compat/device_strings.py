@@ -4,24 +4,26 @@ PyTorch knows "xla" as a type of its own, which needs a guard in C++. So the nam
 before PyTorch sees it.
 """
 
-import functools
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch.serialization import STORAGE
 
 from torch_weft.compat import processes
 from torch_weft.dispatch.tensors import DEVICE, DEVICE_TYPE
 from torch_weft.internals.interop_names import parse_to
+from torch_weft.patches import registry
+from torch_weft.types import Args, Kwargs
 
+ON_INSTALL = "torch_weft.compat.install()"
 _XLA = re.compile(r"xla(:\d+)?")
 _TAKE_POSITIONAL_DEVICE = (torch.Tensor.to, parse_to, torch.device)
 _this_thread = threading.local()
 
 
-def translated(device: Any) -> Any:
+def translated(device: object) -> object:
     """Every index means this process's one device."""
     if isinstance(device, str) and _XLA.fullmatch(device):
         return DEVICE_TYPE if device == "xla" else str(DEVICE)
@@ -29,9 +31,15 @@ def translated(device: Any) -> Any:
 
 
 class _Translation(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         if kwargs and "device" in kwargs:
-            kwargs = kwargs | {"device": translated(kwargs["device"])}
+            kwargs = {**kwargs, "device": translated(kwargs["device"])}
         if func in _TAKE_POSITIONAL_DEVICE:
             if func is torch.device and args[:1] == ("xla",) and (len(args) > 1 or kwargs):
                 return DEVICE
@@ -39,43 +47,53 @@ class _Translation(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+@registry.each_time(
+    "torch.overrides: a function mode in the calling thread",
+    'It replaces "xla" in every `device` argument before PyTorch sees it.',
+    when=ON_INSTALL,
+)
 def translate_in_this_thread() -> None:
     if not hasattr(_this_thread, "mode"):
         _this_thread.mode = _Translation().__enter__()
 
 
-def patch_functions() -> None:
-    """For the functions that take a device's name and do not go through a mode."""
-    _translate_argument(torch.autocast, "__init__", 1, "device_type")
-    _translate_argument(torch.amp.GradScaler, "__init__", 1, "device")
-    _translate_argument(torch, "set_default_device", 0, "device")
-    torch.serialization.register_package(5, lambda storage: None, _restore_on_xla)
-
-    original = torch.distributed.init_process_group
-
-    @functools.wraps(original)
-    def init_process_group(backend: Any = None, *args: Any, **kwargs: Any) -> None:
-        if backend == "xla":
-            processes.join(always=True)
-        else:
-            original(backend, *args, **kwargs)
-
-    torch.distributed.init_process_group = init_process_group
-
-
-def _translate_argument(owner: Any, attribute: str, position: int, name: str) -> None:
-    original: Callable[..., Any] = getattr(owner, attribute)
-
-    @functools.wraps(original)
-    def function(*args: Any, **kwargs: Any) -> Any:
+def _translate_argument(target: str, position: int, name: str) -> None:
+    @registry.wrap(target, "It takes a device's name, and goes through no mode.", when=ON_INSTALL)
+    def translate(original: registry.Original, /, *args: object, **kwargs: object) -> object:
         positional = [translated(arg) if i == position else arg for i, arg in enumerate(args)]
         keywords = {key: translated(arg) if key == name else arg for key, arg in kwargs.items()}
         return original(*positional, **keywords)
 
-    setattr(owner, attribute, function)
+
+_translate_argument("torch.autocast.__init__", 1, "device_type")
+_translate_argument("torch.amp.GradScaler.__init__", 1, "device")
+_translate_argument("torch.set_default_device", 0, "device")
 
 
-def _restore_on_xla(storage: Any, location: str) -> Any:
+@registry.wrap(
+    "torch.distributed.init_process_group",
+    'The backend "xla" must give a "weft" group, or keep the one that `launch` made.',
+    when=ON_INSTALL,
+)
+def _init_process_group(
+    original: registry.Original, /, backend: object = None, *args: object, **kwargs: object
+) -> None:
+    if backend == "xla":
+        processes.join(always=True)
+    else:
+        original(backend, *args, **kwargs)
+
+
+@registry.change(
+    "torch.serialization: a deserializer",
+    'Loading with the location "xla" must put tensors on this device.',
+    when=ON_INSTALL,
+)
+def _load_xla_on_weft() -> None:
+    torch.serialization.register_package(5, lambda storage: None, _restore_on_xla)
+
+
+def _restore_on_xla(storage: STORAGE, location: str) -> STORAGE | None:
     if _XLA.fullmatch(location):
         return torch.serialization.default_restore_location(storage, str(DEVICE))
     return None

@@ -3,16 +3,18 @@
 import importlib.machinery
 import sys
 import types
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from torch_weft import api, spmd
 from torch_weft.compat import collectives, metrics, processes, sharding, steps
+from torch_weft.compat.device_strings import ON_INSTALL
 from torch_weft.dispatch.tensors import DEVICE
+from torch_weft.patches import registry
 
 
-def _from(module: Any, names: str) -> dict[str, Any]:
+def _from(module: types.ModuleType, names: str) -> dict[str, object]:
     return {name: getattr(module, name) for name in names.split()}
 
 
@@ -22,7 +24,7 @@ def _initialize_cache(path: str, readonly: bool = False) -> None:
     api.configure(disk_cache=True, cache_dir=path)
 
 
-MODULES: dict[str, dict[str, Any]] = {
+MODULES: dict[str, dict[str, object]] = {
     "torch_xla": {
         **_from(steps, "compile device step sync"),
         "device_count": lambda: 1,
@@ -106,7 +108,7 @@ class _Module(types.ModuleType):
 class _Finder:
     """Python asks it for a missing submodule, and for a name that `from` does not find."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name.startswith("torch_xla."):
             raise ModuleNotFoundError(_lacking(name))
 
@@ -115,7 +117,12 @@ def are_installed() -> bool:
     return isinstance(sys.modules.get("torch_xla"), _Module)
 
 
-def install() -> None:
+@registry.change(
+    "sys.modules: `torch_xla` and its submodules",
+    "Scripts import these names.",
+    when=ON_INSTALL,
+)
+def _add_modules() -> None:
     for name, members in MODULES.items():
         module = sys.modules[name] = _Module(name)
         spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
@@ -123,4 +130,12 @@ def install() -> None:
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, module)
+
+
+@registry.change(
+    "sys.meta_path: a finder for `torch_xla`",
+    "The import of a name that is not provided says what to use instead.",
+    when=ON_INSTALL,
+)
+def _explain_missing_modules() -> None:
     sys.meta_path.insert(0, _Finder())

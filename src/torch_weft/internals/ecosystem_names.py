@@ -8,9 +8,6 @@ import torch
 
 _C: Any = torch._C
 
-# `torch.accelerator` looks its C++ functions up here on every call, so they can be replaced.
-accelerator_functions = _C
-
 # `torch.autocast(enabled=False)` costs twenty times as much.
 without_autocast = functools.partial(
     _C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)

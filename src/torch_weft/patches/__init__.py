@@ -1,4 +1,4 @@
-"""Patches to PyTorch, each with its reason. None changes anything for other devices' tensors."""
+"""Changes to PyTorch and other libraries. Each is declared in `registry`, and made through it."""
 
 import torch
 
@@ -10,24 +10,30 @@ from torch_weft.patches import (
     default_dtype,
     dlpack,
     grad_scaler,
+    internal,
     libraries,
     modules,
     pinning,
     raw_pointers,
+    registry,
     storage,
 )
 
 
 def install(aten: torch.library.Library) -> None:
-    accelerator.install()
     autocast.install(aten)
     autograd.install()
     default_dtype.install()
     checkpoint.install()
-    dlpack.install()
-    grad_scaler.install()
-    libraries.install()
-    modules.install(aten)
-    pinning.install(aten)
-    raw_pointers.install(aten)
-    storage.install(aten)
+    for module in (
+        accelerator,
+        dlpack,
+        grad_scaler,
+        internal,
+        libraries,
+        modules,
+        pinning,
+        raw_pointers,
+        storage,
+    ):
+        registry.apply(module.__name__)

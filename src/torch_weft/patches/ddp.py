@@ -1,11 +1,9 @@
 """Fits `DistributedDataParallel` to a device with one index and no pinned allocator."""
 
-import functools
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
-
 from torch_weft.dispatch.tensors import DEVICE_TYPE, is_weft
+from torch_weft.patches import registry
 
 
 def _adapt(model: Any) -> None:
@@ -18,14 +16,17 @@ def _adapt(model: Any) -> None:
             used.data = used.new_zeros(used.shape, device="cpu")
 
 
+@registry.wrap(
+    "torch.nn.parallel.DistributedDataParallel._pre_forward",
+    "It takes the local rank for a device's index, and pins memory to find unused parameters.",
+)
+def _pre_forward(
+    original: registry.Original, model: Any, /, *args: object, **kwargs: object
+) -> object:
+    if model.device_type == DEVICE_TYPE:
+        _adapt(model)
+    return original(model, *args, **kwargs)
+
+
 def install() -> None:
-    owner: Any = DistributedDataParallel
-    original = owner._pre_forward
-
-    @functools.wraps(original)
-    def pre_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.device_type == DEVICE_TYPE:
-            _adapt(self)
-        return original(self, *args, **kwargs)
-
-    owner._pre_forward = pre_forward
+    registry.apply(__name__)

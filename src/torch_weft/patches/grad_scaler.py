@@ -4,21 +4,23 @@ The optimizer always steps, and then the device keeps either the new values or t
 would not be the same as skipping, the scaler reads its flag on the host, as it does with CUDA.
 """
 
-import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from torch_weft.dispatch.tensors import DEVICE, is_weft
+from torch_weft.patches import registry
+from torch_weft.patches.registry import Original
+from torch_weft.types import Args, Kwargs
 
 
-def _updated(optimizer: Any) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
+def _updated(optimizer: Optimizer) -> Iterator[tuple[dict[str, object], torch.Tensor]]:
     for group in optimizer.param_groups:
         yield from ((group, p) for p in group["params"] if p.grad is not None)
 
 
-def _can_undo_step(optimizer: Any) -> bool:
+def _can_undo_step(optimizer: Optimizer) -> bool:
     """True if a step changes nothing but tensors that exist now, and can be on the device."""
     if not type(optimizer).__module__.startswith("torch.optim."):
         return False
@@ -37,7 +39,7 @@ def _can_undo_step(optimizer: Any) -> bool:
     return True
 
 
-def _gather_on_device(optimizer: Any) -> list[torch.Tensor]:
+def _gather_on_device(optimizer: Optimizer) -> list[torch.Tensor]:
     """All that a step changes. The step counts move to the device for good."""
     tensors = []
     for _, parameter in _updated(optimizer):
@@ -47,12 +49,14 @@ def _gather_on_device(optimizer: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def _step_unless(overflowed: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _step_unless(
+    overflowed: torch.Tensor, optimizer: Optimizer, args: Args, kwargs: Kwargs
+) -> object:
     tensors = _gather_on_device(optimizer)
     before = [tensor.clone() for tensor in tensors]
 
     @torch.no_grad()
-    def undo(*_: Any) -> None:
+    def undo(*_: object) -> None:
         for tensor, old in zip(tensors, before, strict=True):
             tensor.copy_(torch.where(overflowed, old, tensor))
 
@@ -67,29 +71,39 @@ def _step_unless(overflowed: torch.Tensor, optimizer: Any, *args: Any, **kwargs:
             group["capturable"] = False
 
 
-def install() -> None:
-    scaler: Any = torch.amp.GradScaler
-    original, original_update = scaler._maybe_opt_step, scaler.update
+@registry.wrap(
+    "torch.amp.GradScaler._maybe_opt_step",
+    "It reads the overflow flag on the host, which would split every step and prevent its replay.",
+)
+def _maybe_step(
+    original: Original,
+    scaler: torch.amp.GradScaler,
+    optimizer: Optimizer,
+    state: dict[str, dict[torch.device, torch.Tensor]],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    flags = state["found_inf_per_device"]
+    if flags.keys() != {DEVICE}:
+        return original(scaler, optimizer, state, *args, **kwargs)
+    if _can_undo_step(optimizer):
+        return _step_unless(flags[DEVICE] != 0, optimizer, args, kwargs)
+    result = original(scaler, optimizer, state, *args, **kwargs)
+    if _can_undo_step(optimizer):  # the state exists now, and the next step may be recorded
+        _gather_on_device(optimizer)
+    return result
 
-    @functools.wraps(original)
-    def maybe_step(self: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-        flags = state["found_inf_per_device"]
-        if flags.keys() != {DEVICE}:
-            return original(self, optimizer, state, *args, **kwargs)
-        if _can_undo_step(optimizer):
-            return _step_unless(flags[DEVICE] != 0, optimizer, *args, **kwargs)
-        result = original(self, optimizer, state, *args, **kwargs)
-        if _can_undo_step(optimizer):  # the state exists now, and the next step may be recorded
-            _gather_on_device(optimizer)
-        return result
 
-    @functools.wraps(original_update)
-    def update(self: Any, *args: Any, **kwargs: Any) -> None:
-        """Empties its table instead of replacing it: `compile` then sees no state change."""
-        states = getattr(self, "_per_optimizer_states", None)
-        original_update(self, *args, **kwargs)
-        if states is not None and is_weft(self._scale):
-            states.clear()
-            self._per_optimizer_states = states
-
-    scaler._maybe_opt_step, scaler.update = maybe_step, update
+@registry.wrap(
+    "torch.amp.GradScaler.update",
+    "It replaces a table at every step, which `compile` would take for a change of state.",
+)
+def _update(
+    original: Original, scaler: torch.amp.GradScaler, /, *args: object, **kwargs: object
+) -> None:
+    states = getattr(scaler, "_per_optimizer_states", None)
+    original(scaler, *args, **kwargs)
+    if states is not None and scaler._scale is not None and is_weft(scaler._scale):
+        states.clear()
+        scaler._per_optimizer_states = states

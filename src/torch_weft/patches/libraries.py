@@ -1,103 +1,128 @@
 """Adds the device to the fixed lists of safetensors and transformers, if and when they load."""
 
-import functools
 import importlib.util
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torch_weft.dispatch.rng import default_generator
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.dispatch.transfers import check_device
+from torch_weft.patches import registry
+from torch_weft.patches.registry import Original
+
+if TYPE_CHECKING:
+    from transformers import Trainer, TrainingArguments
 
 
-def _is_weft(device: Any) -> bool:
+def _is_weft(device: object) -> bool:
     return str(device).partition(":")[0] == DEVICE.type
 
 
-def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a function, in the versions that have it. The replacement gets the original first."""
-
-    def apply(replacement: Callable[..., Any]) -> None:
-        if original := getattr(owner, name, None):
-
-            @functools.wraps(original, updated=())
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                return replacement(original, *args, **kwargs)
-
-            setattr(owner, name, wrapper)
-
-    return apply
+@registry.wrap(
+    "safetensors.torch.safe_open",
+    "It refuses the device's name, but takes an index to mean the accelerator.",
+    when="import safetensors.torch",
+    if_present=True,
+)
+def _open_on_index(original: Original, /, *args: object, **options: object) -> object:
+    if _is_weft(options.get("device")):
+        check_device(torch.device(str(options["device"])))
+        options["device"] = DEVICE.index
+    return original(*args, **options)
 
 
-def _adapt_safetensors(module: Any) -> None:
-    @_wrap(module, "safe_open")
-    def open_on_index(original: Any, *args: Any, **options: Any) -> Any:
-        """It refuses the name, but takes an index to mean the accelerator."""
-        if _is_weft(options.get("device")):
-            check_device(torch.device(options["device"]))
-            options["device"] = DEVICE.index
-        return original(*args, **options)
+@registry.wrap(
+    "transformers.integrations.hub_kernels._kernels_kernelize",
+    "`from_pretrained` and `train()` come here. It refuses the device's name, but not the device.",
+    when="import transformers.integrations.hub_kernels",
+    if_present=True,
+)
+def _keep_reference_layers(original: Original, /, *args: object, **options: object) -> object:
+    if _is_weft(options.get("device")):
+        options["device"] = DEVICE
+    return original(*args, **options)
 
 
-def _adapt_hub_kernels(module: Any) -> None:
-    @_wrap(module, "_kernels_kernelize")
-    def keep_reference_layers(original: Any, *args: Any, **options: Any) -> Any:
-        """`from_pretrained` and `train()` come here. A name is checked, and a device is not."""
-        if _is_weft(options.get("device")):
-            options["device"] = DEVICE
-        return original(*args, **options)
-
-
-def _adapt_training_arguments(module: Any) -> None:
-    """Accelerate follows `torch.accelerator` to this device; the arguments would say the CPU."""
-    choose = module.TrainingArguments.device.fget
-
-    def device(arguments: Any) -> torch.device:
-        chosen, state = choose(arguments), getattr(arguments, "distributed_state", None)
+@registry.replace(
+    "transformers.training_args.TrainingArguments.device",
+    "Accelerate follows `torch.accelerator` to this device, and the arguments would say the CPU.",
+    when="import transformers.training_args",
+)
+def _follow_accelerate(original: property) -> property:
+    def device(arguments: "TrainingArguments") -> torch.device:
+        chosen, state = original.__get__(arguments), getattr(arguments, "distributed_state", None)
         return DEVICE if _is_weft(getattr(state, "device", None)) else chosen
 
-    module.TrainingArguments.device = property(device)
-    module.is_torch_bf16_gpu_available = lambda: True
+    return property(device)
 
 
-def _adapt_trainer(module: Any) -> None:
-    """Its checkpoints would leave out the device's random state."""
+@registry.replace(
+    "transformers.training_args.is_torch_bf16_gpu_available",
+    "`bf16=True` is refused on a device that it does not know.",
+    when="import transformers.training_args",
+    if_present=True,
+)
+def _has_bfloat16(_: object) -> Callable[[], bool]:
+    return lambda: True
 
-    def state_file(trainer: Any, folder: str) -> Path:
-        return Path(folder) / f"rng_state_weft_{trainer.args.process_index}.pth"
 
-    @_wrap(module.Trainer, "_save_rng_state")
-    def save(original: Any, trainer: Any, folder: str) -> None:
-        original(trainer, folder)
-        if _is_weft(trainer.args.device):
-            torch.save(default_generator.get_state(), state_file(trainer, folder))
+def _state_file(trainer: "Trainer", folder: str) -> Path:
+    return Path(folder) / f"rng_state_weft_{trainer.args.process_index}.pth"
 
-    @_wrap(module.Trainer, "_load_rng_state")
-    def load(original: Any, trainer: Any, folder: str | None) -> None:
-        original(trainer, folder)
-        if folder is not None and state_file(trainer, folder).exists():
-            default_generator.set_state(torch.load(state_file(trainer, folder), weights_only=True))
+
+@registry.wrap(
+    "transformers.trainer.Trainer._save_rng_state",
+    "A checkpoint would leave out the device's random state.",
+    when="import transformers.trainer",
+    if_present=True,
+)
+def _save_random_state(original: Original, trainer: "Trainer", folder: str) -> None:
+    original(trainer, folder)
+    if _is_weft(trainer.args.device):
+        torch.save(default_generator.get_state(), _state_file(trainer, folder))
+
+
+@registry.wrap(
+    "transformers.trainer.Trainer._load_rng_state",
+    "A resumed run would draw other random numbers.",
+    when="import transformers.trainer",
+    if_present=True,
+)
+def _load_random_state(original: Original, trainer: "Trainer", folder: str | None) -> None:
+    original(trainer, folder)
+    if folder is not None and _state_file(trainer, folder).exists():
+        default_generator.set_state(torch.load(_state_file(trainer, folder), weights_only=True))
 
 
 _waiting = {
-    "safetensors.torch": _adapt_safetensors,
-    "transformers.integrations.hub_kernels": _adapt_hub_kernels,
-    "transformers.training_args": _adapt_training_arguments,
-    "transformers.trainer": _adapt_trainer,
+    patch.when.removeprefix("import ")
+    for patch in registry.PATCHES.values()
+    if patch.module == __name__
 }
 
 
-class _AdaptOnImport:
-    """Importing these modules here instead would take seconds."""
+def _adapt(name: str) -> None:
+    _waiting.discard(name)
+    registry.apply(__name__, f"import {name}")
 
+
+def _execute_and_adapt(original: Original, module: ModuleType) -> None:
+    original(module)
+    if module.__name__ in _waiting:
+        _adapt(module.__name__)
+
+
+class _AdaptOnImport:
     def __init__(self) -> None:
         self._searching: set[str] = set()
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in _waiting or name in self._searching:
             return None
         self._searching.add(name)
@@ -105,17 +130,17 @@ class _AdaptOnImport:
             spec = importlib.util.find_spec(name)
         finally:
             self._searching.remove(name)
-
-        @_wrap(spec and spec.loader, "exec_module")
-        def execute(original: Any, module: Any) -> None:
-            original(module)
-            if adapt := _waiting.pop(module.__name__, None):
-                adapt(module)
-
+        loader: Any = spec and spec.loader
+        if hasattr(loader, "exec_module"):
+            loader.exec_module = registry.around(_execute_and_adapt, loader.exec_module)
         return spec
 
 
-def install() -> None:
-    for name in _waiting.keys() & sys.modules.keys():
-        _waiting.pop(name)(sys.modules[name])
+@registry.change(
+    "sys.meta_path: a finder for the libraries that are patched",
+    "It patches each of them when it loads. Importing them in advance would take seconds.",
+)
+def _watch_imports() -> None:
+    for name in _waiting & sys.modules.keys():
+        _adapt(name)
     sys.meta_path.insert(0, _AdaptOnImport())

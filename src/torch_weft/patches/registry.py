@@ -2,8 +2,8 @@
 
 A module declares its patches at its top level, which changes nothing, and `apply` makes them:
 
-    @replace("torch.some.function", "What goes wrong without it.", before="2.14")
-    def _careful(original): ...  # returns what takes the original's place
+    @wrap("torch.some.function", "What goes wrong without it.", before="2.14")
+    def _carefully(original, *args): ...
 
     @change("torch: a table of hooks", "What goes wrong without it.")
     def _add_hook(): ...  # for whatever is not one attribute
@@ -19,12 +19,23 @@ import functools
 import re
 import sys
 import threading
-from collections.abc import Callable
-from typing import TypedDict, TypeVar, Unpack
+import warnings
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack
+
+import torch
+
+from torch_weft.internals.torch_names import OpOverload
+from torch_weft.types import Kernel
 
 ON_IMPORT = "import torch_weft"
+# The keys at which a kernel precedes one that PyTorch has for all devices.
+DEVICE_KEYS = ("AutogradPrivateUse1", "PrivateUse1")
 
-_Original = TypeVar("_Original")
+Original: TypeAlias = Callable[..., object]
+_Attribute = TypeVar("_Attribute")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 class Conditions(TypedDict, total=False):
@@ -33,6 +44,7 @@ class Conditions(TypedDict, total=False):
     since: str
     before: str
     when: str
+    if_present: bool
 
 
 @dataclasses.dataclass
@@ -44,6 +56,7 @@ class Patch:
     since: str = ""  # the library's first version that needs it, if an earlier one does not
     before: str = ""  # its first version that no longer does
     when: str = ON_IMPORT  # what the user does that brings it about
+    if_present: bool = False  # the target is an attribute that some installations lack
     is_applied: bool = False
 
     @property
@@ -51,6 +64,8 @@ class Patch:
         return re.split(r"\W", self.target)[0]
 
     def is_needed(self) -> bool:
+        if self.if_present and not hasattr(*locate(self.target)):
+            return False
         if not (self.since or self.before):
             return True
         installed = _release(sys.modules[self.library].__version__)
@@ -60,6 +75,7 @@ class Patch:
 
 PATCHES: dict[str, Patch] = {}
 _lock = threading.RLock()
+_aten = torch.library.Library("aten", "IMPL")
 
 
 def declare(
@@ -79,12 +95,46 @@ def change(
 
 def replace(
     target: str, reason: str, **only: Unpack[Conditions]
-) -> Callable[[Callable[[_Original], object]], None]:
+) -> Callable[[Callable[[_Attribute], object]], None]:
     """Declare a function that takes the attribute at a dotted path and returns its successor."""
 
-    def decorate(successor: Callable[[_Original], object]) -> None:
+    def decorate(successor: Callable[[_Attribute], object]) -> None:
         make = functools.partial(substitute, target, successor)
         declare(target, reason, successor.__module__, make, **only)
+
+    return decorate
+
+
+def wrap(
+    target: str, reason: str, **only: Unpack[Conditions]
+) -> Callable[[Callable[..., object]], None]:
+    """Declare a function that is called in the target's place, with the original first."""
+
+    def decorate(function: Callable[..., object]) -> None:
+        make = functools.partial(substitute, target, functools.partial(around, function))
+        declare(target, reason, function.__module__, make, **only)
+
+    return decorate
+
+
+def override(operator: str, keys: Sequence[str], reason: str) -> Callable[[Kernel], None]:
+    """Declare a kernel that takes the place of PyTorch's own, for some dispatch keys."""
+
+    def decorate(kernel: Kernel) -> None:
+        make = functools.partial(set_kernel, operator, keys, kernel)
+        declare(f"torch.ops.aten.{operator}: {', '.join(keys)}", reason, kernel.__module__, make)
+
+    return decorate
+
+
+def each_time(
+    target: str, reason: str, when: str
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """Declare a function whose every call makes a change: for a thread, a block or an address."""
+
+    def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        declare(target, reason, function.__module__, lambda: None, when=when)
+        return function
 
     return decorate
 
@@ -107,9 +157,24 @@ def locate(target: str) -> tuple[object, str]:
     return functools.reduce(getattr, path[depth:], sys.modules[".".join(path[:depth])]), name
 
 
-def substitute(target: str, successor: Callable[[_Original], object]) -> None:
+def substitute(target: str, successor: Callable[[_Attribute], object]) -> None:
     owner, name = locate(target)
     setattr(owner, name, successor(getattr(owner, name)))
+
+
+def around(function: Callable[..., object], original: Original) -> Callable[..., object]:
+    @functools.wraps(original, updated=())  # the original may be a class
+    def wrapper(*args: object, **kwargs: object) -> object:
+        return function(original, *args, **kwargs)
+
+    return wrapper
+
+
+def set_kernel(operator: str | OpOverload, keys: Sequence[str], kernel: Kernel) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key in keys:
+            _aten.impl(operator, kernel, key)
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -5,49 +5,57 @@ A Python device has no allocator, and its storages have no memory: unpatched, th
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
+from torch import UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
 from torch_weft.dispatch.memory import new_storage, resize_storage
 from torch_weft.dispatch.tensors import DEVICE, DEVICE_TYPE
 from torch_weft.dispatch.transfers import check_device
+from torch_weft.patches import registry
+from torch_weft.patches.registry import Original
 
-_Storage: Any = torch.UntypedStorage
-
-
-def patch(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a method for weft objects. The replacement gets the original first."""
-
-    def apply(replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.device.type == DEVICE_TYPE:
-                return replacement(original, self, *args, **kwargs)
-            return original(self, *args, **kwargs)
-
-        setattr(owner, name, method)
-
-    return apply
+_ALLOCATES = "It needs the device's allocator."
+_READS = "It would use an address that has no memory behind it."
 
 
-def _as_bytes(storage: Any) -> torch.Tensor:
+def for_weft(target: str, reason: str) -> Callable[[Callable[..., object]], None]:
+    """As `registry.wrap`, for a method. Objects on other devices go straight to the original."""
+
+    def decorate(function: Callable[..., object]) -> None:
+        def successor(original: Original) -> Callable[..., object]:
+            @functools.wraps(original)
+            def method(
+                self: torch.Tensor | UntypedStorage, *args: object, **kwargs: object
+            ) -> object:
+                if self.device.type == DEVICE_TYPE:
+                    return function(original, self, *args, **kwargs)
+                return original(self, *args, **kwargs)
+
+            return method
+
+        make = functools.partial(registry.substitute, target, successor)
+        registry.declare(target, reason, function.__module__, make)
+
+    return decorate
+
+
+def _as_bytes(storage: UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(storage)
 
 
-def _from_bytes(values: Any) -> Any:
+def _from_bytes(values: Sequence[int] | np.ndarray) -> UntypedStorage:
     return torch.tensor(values, dtype=torch.uint8, device=DEVICE).untyped_storage()
 
 
-def _install_constructor() -> None:
-    original = _Storage.__new__
-
-    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+@registry.replace("torch.UntypedStorage.__new__", _ALLOCATES)
+def _constructor(original: Original) -> object:
+    def construct(cls: type, *args: Any, **kwargs: Any) -> object:
         device = kwargs.get("device")
         if device is None or torch.device(device).type != DEVICE_TYPE:
             return original(cls, *args, **kwargs)
@@ -56,58 +64,81 @@ def _install_constructor() -> None:
             return new_storage(args[0] if args else 0)
         return _from_bytes(args[0])
 
-    _Storage.__new__ = staticmethod(construct)
+    return staticmethod(construct)
 
 
-def _reduce_for_another_process(storage: Any) -> Any:
-    """By value. The error from trying to share it would be lost in a queue's thread, and hang."""
+def _reduce_for_another_process(storage: UntypedStorage) -> tuple[Original, tuple[object, ...]]:
     if storage.device.type != DEVICE_TYPE:
         return reduce_storage(storage)
     return _from_bytes, (_as_bytes(storage).numpy(force=True),)
 
 
-def install(aten: torch.library.Library) -> None:
-    _install_constructor()
-    ForkingPickler.register(_Storage, _reduce_for_another_process)
-    aten.impl("_lazy_clone", torch.clone, "PrivateUse1")  # copy-on-write needs an allocator
+@registry.change(
+    "multiprocessing.reduction.ForkingPickler: the reducer of storages",
+    "A weft storage goes by value. The error from sharing one would be lost in a queue's thread, "
+    "and the reader would hang.",
+)
+def _send_by_value() -> None:
+    ForkingPickler.register(UntypedStorage, _reduce_for_another_process)
 
-    @patch(_Storage, "new")
-    def new(_: Any, storage: Any) -> Any:
-        return new_storage(0)
 
-    @patch(_Storage, "resize_")
-    def resize_(_: Any, storage: Any, nbytes: int) -> Any:
-        resize_storage(storage, nbytes)
-        return storage
+@registry.override("_lazy_clone", ["PrivateUse1"], "Copy-on-write needs the device's allocator.")
+def _clone_now(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone()
 
-    @patch(_Storage, "_byteswap")
-    def byteswap(_: Any, storage: Any, element_size: int) -> None:
-        elements = _as_bytes(storage).view(-1, element_size)
-        elements.copy_(elements.flip(1))
 
-    @patch(_Storage, "_write_file")
-    def write_file(original: Any, storage: Any, *args: Any) -> None:
-        original(storage.cpu(), *args)
+@for_weft("torch.UntypedStorage.new", _ALLOCATES)
+def _new(_: Original, storage: UntypedStorage) -> UntypedStorage:
+    return new_storage(0)
 
-    @patch(_Storage, "_set_from_file")
-    def set_from_file(original: Any, storage: Any, *args: Any) -> Any:
-        return storage.copy_(original(_Storage(storage.nbytes()), *args))
 
-    @patch(_Storage, "resizable")
-    def resizable(_: Any, storage: Any) -> bool:
-        return True
+@for_weft("torch.UntypedStorage.resize_", _ALLOCATES)
+def _resize(_: Original, storage: UntypedStorage, nbytes: int) -> UntypedStorage:
+    resize_storage(storage, nbytes)
+    return storage
 
-    @patch(_Storage, "__getitem__")
-    def get_item(original: Any, storage: Any, index: Any) -> Any:
-        if isinstance(index, slice):
-            raise NotImplementedError("a weft storage cannot be sliced: slice a tensor over it")
-        return original(storage, index)
 
-    @patch(_Storage, "to")
-    def to(original: Any, storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
-        return original(storage, device=device)  # a non-blocking copy would allocate pinned memory
+@for_weft("torch.UntypedStorage.resizable", "It would say no, for want of an allocator.")
+def _resizable(_: Original, storage: UntypedStorage) -> bool:
+    return True
 
-    @patch(_Storage, "share_memory_")
-    def share_memory_(_: Any, storage: Any) -> Any:
-        warnings.warn("weft memory cannot be shared: another process gets a copy", stacklevel=4)
-        return storage
+
+@for_weft("torch.UntypedStorage._byteswap", _READS)
+def _byteswap(_: Original, storage: UntypedStorage, element_size: int) -> None:
+    elements = _as_bytes(storage).view(-1, element_size)
+    elements.copy_(elements.flip(1))
+
+
+@for_weft("torch.UntypedStorage._write_file", _READS)
+def _write_file(original: Original, storage: UntypedStorage, *args: object) -> None:
+    original(storage.cpu(), *args)
+
+
+@for_weft("torch.UntypedStorage._set_from_file", _READS)
+def _set_from_file(
+    original: Callable[..., UntypedStorage], storage: UntypedStorage, *args: object
+) -> object:
+    return storage.copy_(original(UntypedStorage(storage.nbytes()), *args))
+
+
+@for_weft(
+    "torch.UntypedStorage.__getitem__",
+    "A slice would have an address and no values. Now it raises.",
+)
+def _get_item(original: Original, storage: UntypedStorage, index: int | slice) -> object:
+    if isinstance(index, slice):
+        raise NotImplementedError("a weft storage cannot be sliced: slice a tensor over it")
+    return original(storage, index)
+
+
+@for_weft("torch.UntypedStorage.to", "A non-blocking copy would allocate pinned memory.")
+def _to(
+    original: Original, storage: UntypedStorage, *, device: object, non_blocking: bool = False
+) -> object:
+    return original(storage, device=device)
+
+
+@for_weft("torch.UntypedStorage.share_memory_", "The memory cannot be shared. Now it warns.")
+def _share_memory(_: Original, storage: UntypedStorage) -> UntypedStorage:
+    warnings.warn("weft memory cannot be shared: another process gets a copy", stacklevel=4)
+    return storage
