@@ -14,6 +14,7 @@ from tests.helpers import assert_same, run_python
 from torch_weft.compiler.rules.table import RULES
 from torch_weft.patches import autograd
 from torch_weft.runtime import compiler, interpreter, launches
+from torch_weft.runtime.interrupts import uninterrupted
 
 
 @pytest.fixture(autouse=True)
@@ -294,3 +295,23 @@ def test_threads(mode):
         sys.setswitchinterval(interval)
     assert_same([results["weft"][n] for n in range(4)], [results["cpu"][n] for n in range(4)])
     assert_same(shared["weft"], shared["cpu"])
+
+
+def test_signals_wait_for_the_outermost_block_whenever_their_handlers_were_set():
+    def handler(number, frame):
+        seen.append(number)
+        raise TimeoutError
+
+    seen, numbers = [], [signal.SIGUSR1, signal.SIGUSR2]
+    before = [signal.signal(number, handler) for number in numbers]
+    try:
+        with pytest.raises(TimeoutError), uninterrupted():
+            with uninterrupted():
+                for number in numbers:
+                    signal.raise_signal(number)
+            seen.append("the end")
+        assert (seen[0], sorted(seen[1:])) == ("the end", numbers)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler  # asyncio asks
+    finally:
+        replaced = list(map(signal.signal, numbers, before))
+    assert replaced == [handler, handler]

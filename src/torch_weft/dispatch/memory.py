@@ -1,9 +1,10 @@
-"""The kernels that allocate, alias and resize. None of them touches data."""
+"""The kernels that allocate, alias and resize. They write only what determinism asks for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.utils.deterministic
 
 from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.dispatch import views
@@ -15,8 +16,14 @@ from torch_weft.dispatch.tensors import (
 from torch_weft.dispatch.transfers import adopt_bytes, check_device
 from torch_weft.graph.layout import Layout, layout_for, layout_of, row_major, row_major_strides
 from torch_weft.internals.storages import give_size
-from torch_weft.internals.torch_names import OpOverload, cpu_kernel, plain_kernels
-from torch_weft.runtime.session import session
+from torch_weft.internals.torch_names import (
+    OpOverload,
+    cpu_kernel,
+    plain_functions,
+    plain_kernels,
+    restride,
+)
+from torch_weft.runtime.session import is_deterministic, session
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -39,24 +46,48 @@ def _allocate(layout: Layout, device: torch.device | None) -> torch.Tensor:
     if layout.span * layout.dtype.itemsize >> 60:
         raise RuntimeError(f"Storage size calculation overflowed with sizes={list(layout.shape)}")
     with session.lock:
-        return blank_tensor(layout)
+        tensor = blank_tensor(layout)
+    if is_deterministic():
+        _fill_uninitialized(tensor, 0)
+    return tensor
+
+
+def _fill_uninitialized(tensor: torch.Tensor, start: int) -> None:
+    """From this element of the storage on, with what the CPU puts in new memory."""
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize - start
+    if count > 0 and torch.utils.deterministic.fill_uninitialized_memory:  # type: ignore[attr-defined]
+        with plain_kernels(), plain_functions():
+            filler = torch.empty((), dtype=tensor.dtype, device="cpu").item()
+            if start or not layout_of(tensor).is_dense:
+                tensor = restride(tensor, (count,), (1,), start - tensor.storage_offset())
+            tensor.fill_(filler)
 
 
 def empty(
-    size: Ints, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
+    size: Ints,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    memory_format: torch.memory_format | None = None,
+    **_: object,
 ) -> torch.Tensor:
     return _allocate(_layout(size, dtype, memory_format), device)
 
 
 def empty_strided(
-    size: Ints, stride: Ints, *, dtype: Any = None, device: Any = None, **_: Any
+    size: Ints,
+    stride: Ints,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> torch.Tensor:
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"sizes {size} and strides {stride} do not describe a tensor")
     return _allocate(layout_for(size, stride, dtype or torch.get_default_dtype()), device)
 
 
-def new_storage(nbytes: int) -> Any:
+def new_storage(nbytes: int) -> torch.UntypedStorage:
     return empty((nbytes,), dtype=torch.uint8).untyped_storage()
 
 
@@ -104,9 +135,12 @@ def resize_(tensor: torch.Tensor, size: Ints, *, memory_format: Any = None) -> t
     if tuple(size) == tensor.shape and memory_format is None:
         return tensor
     strides = _layout(size, tensor.dtype, memory_format).strides
-    return set_storage(
-        tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, strides
-    )
+    storage = tensor.untyped_storage()
+    old_count = storage.nbytes() // tensor.itemsize
+    set_storage(tensor, storage, int(tensor.storage_offset()), size, strides)
+    if is_deterministic():
+        _fill_uninitialized(tensor, old_count)
+    return tensor
 
 
 def is_set_to(tensor: torch.Tensor, other: torch.Tensor) -> bool:

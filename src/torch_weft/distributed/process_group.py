@@ -18,7 +18,7 @@ from torch_weft.distributed import messages, world
 from torch_weft.distributed.communicator import checked_rank, communicator
 from torch_weft.internals.distributed_names import work_from_future
 from torch_weft.internals.torch_names import plain_kernels
-from torch_weft.patches import ddp
+from torch_weft.patches import ddp, registry
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.session import session
 
@@ -38,6 +38,13 @@ REDUCTION_NAMES = {
 
 def register() -> None:
     ddp.install()
+    registry.apply(__name__)
+
+
+@registry.change(
+    "torch.distributed.Backend: its backends", 'It gets "weft", whose collectives are XLA\'s.'
+)
+def _add_backend() -> None:
     dist.Backend.register_backend(
         DEVICE_TYPE, _create, extended_api=True, devices=[DEVICE_TYPE, "cpu"]
     )

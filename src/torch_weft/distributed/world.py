@@ -23,12 +23,14 @@ from torch_weft.internals.distributed_names import (
     coordinator,
 )
 from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.patches import registry
 from torch_weft.runtime import backend, launches
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.options import options
 from torch_weft.runtime.session import session
 
 _HEARTBEAT_SECONDS = (10, 100)  # a busy host must not be taken for a dead one
+_ON_JOINING = 'init_process_group("weft")'
 _timeout = timedelta(minutes=30)
 
 
@@ -36,6 +38,11 @@ def size() -> int:
     return backend.backend().device.client.devices()[-1].process_index + 1
 
 
+@registry.each_time(
+    "os.environ: `XLA_FLAGS`",
+    "Until the call returns it has the group's timeout, which XLA reads from nowhere else.",
+    when=_ON_JOINING,
+)
 @contextlib.contextmanager
 def joining(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Iterator[None]:
     """Join, unless that has happened. The first collective must be compiled inside the block."""
@@ -62,6 +69,11 @@ def joining(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -
             os.environ["XLA_FLAGS"] = flags
 
 
+@registry.each_time(
+    "jax: its backends",
+    "They are started anew, because a client that runs cannot join other processes.",
+    when=_ON_JOINING,
+)
 def _release_device() -> None:
     """A PJRT client cannot join once it runs. So its values move to PyTorch, and it starts anew."""
     if running := backend.started():
@@ -76,6 +88,11 @@ def _release_device() -> None:
     clear_backends()
 
 
+@registry.each_time(
+    "jax.config: `jax_enable_preemption_service`, `jax_enable_recoverability`",
+    "JAX would take torchrun's SIGTERM for preemption, and abort the process when a peer dies.",
+    when=_ON_JOINING,
+)
 def _connect(store: dist.Store, rank: int, world_size: int) -> None:
     key = f"coordinator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     if rank == 0:

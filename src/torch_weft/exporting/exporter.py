@@ -80,7 +80,7 @@ class _Exporter:
             with session.lock:
                 session.synchronize()
                 self._name_the_state()
-                tape = session.begin_capture(_refuse_cut)
+                tape = session.begin_capture(_refuse_cut, will_run=False)
             slots = [tape.contents(cell_of(tensor)) for tensor in inputs]
             outputs = [_own_copy(output) for output in self._call(*inputs)]
             ends = tuple(tape.contents(cell_of(output)) for output in outputs)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from torch_weft.internals.torch_names import PRIVATE_USE_1, DeviceGuard
+from torch_weft.patches import registry
 from torch_weft.runtime.interrupts import hold_signals_while
 from torch_weft.runtime.session import session
 from torch_weft.runtime.threads import this_thread
@@ -65,6 +66,7 @@ class _Engine:
         is_nested = issuer.in_backward
         if not is_nested:
             session.begin_backward()
+            vars(_taken).clear()  # an earlier error is not this pass's
         try:
             issuer.in_backward = True
             # Device threads would interleave operators differently each time, and they do not
@@ -79,7 +81,14 @@ class _Engine:
             issuer.in_backward = is_nested
 
 
+@registry.replace(
+    "torch.autograd.Variable._execution_engine",
+    "It would lose an exception from a hook, and its threads would order operators anew each time.",
+)
+def _wrapped_engine(engine: object) -> _Engine:
+    return _Engine(engine)
+
+
 def install() -> None:
     hold_signals_while(_is_in_guard)
-    variable: Any = torch.autograd.Variable
-    variable._execution_engine = _Engine(variable._execution_engine)
+    registry.apply(__name__)

@@ -4,7 +4,6 @@ In one program XLA would merge a recomputation with the forward pass that it rep
 early, and so keep every activation. A fence on its inputs makes it wait for the gradients.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from torch_weft.graph.nodes import Call, Hole
 from torch_weft.graph.tape import Cell
 from torch_weft.internals.ecosystem_names import has_storage
 from torch_weft.internals.torch_names import restride
+from torch_weft.patches import registry
 from torch_weft.runtime.session import session
 
 _library = torch.library.Library("weft_checkpoint", "DEF")
@@ -86,20 +86,27 @@ def _with_fenced_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
     return recompute
 
 
+_REASON = "XLA would merge the recomputation with the forward pass, and so keep every activation."
+_PREPARE = "torch.utils.checkpoint._checkpoint_without_reentrant_generator"
+
+
+@registry.wrap("torch.utils.checkpoint.detach_variable", _REASON)
+def _detach_fenced(detach: registry.Original, inputs: object) -> object:
+    """The reentrant variant passes its inputs through this."""
+    return detach(_fenced(inputs) if isinstance(inputs, tuple) else inputs)
+
+
+def _prepare_fenced(
+    prepare: registry.Original, function: registry.Original, /, *args: object, **kwargs: object
+) -> object:
+    """The other variant keeps this function for the recomputation alone."""
+    return prepare(_with_fenced_inputs(function), *args, **kwargs)
+
+
+registry.wrap(_PREPARE, _REASON, before="2.14")(_prepare_fenced)
+registry.wrap(f"{_PREPARE}_impl", _REASON, since="2.14")(_prepare_fenced)
+
+
 def install() -> None:
     rule(_FENCE)(_fence)  # only now, since the operator needs no kernel of the usual kind
-    module: Any = torch.utils.checkpoint
-    name = "_checkpoint_without_reentrant_generator"
-    name += "_impl" * hasattr(module, f"{name}_impl")  # where PyTorch 2.14 has it
-    detach, prepare = module.detach_variable, getattr(module, name)
-
-    @functools.wraps(detach)  # the reentrant variant passes its inputs through this
-    def detach_variable(inputs: Any) -> Any:
-        return detach(_fenced(inputs) if isinstance(inputs, tuple) else inputs)
-
-    @functools.wraps(prepare)  # the other keeps this function for the recomputation alone
-    def prepare_recomputation(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return prepare(_with_fenced_inputs(function), *args, **kwargs)
-
-    module.detach_variable = detach_variable
-    setattr(module, name, prepare_recomputation)
+    registry.apply(__name__)

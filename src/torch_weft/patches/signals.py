@@ -1,11 +1,22 @@
-"""Wraps each signal handler as it is set, so that `runtime/interrupts.py` can hold it back."""
+"""Wraps each signal handler as it is set, so that `runtime/interrupts.py` can hold it back.
 
-import _signal  # type: ignore[import-not-found]
+`signal` looks these functions up at each call, so even `from signal import signal` comes here.
+"""
 
+from torch_weft.patches import registry
 from torch_weft.runtime import interrupts
 
 
-def install() -> None:
-    # `signal` looks these up at each call, so even `from signal import signal` comes here.
-    _signal.signal, _signal.getsignal = interrupts.set_handler, interrupts.get_handler
+@registry.replace(
+    "_signal.signal",
+    "A handler that raised inside autograd's C++ would abort the process, and one that raised "
+    "during a launch would lose values. Each is wrapped, and runs a moment later there.",
+)
+def _setting(_: object) -> object:
     interrupts.wrap_present_handlers()
+    return interrupts.set_handler
+
+
+@registry.replace("_signal.getsignal", "It returns the handler, and not the wrapper around it.")
+def _getting(_: object) -> object:
+    return interrupts.get_handler

@@ -12,14 +12,16 @@ from torch_weft.internals.capture_names import (
 )
 from torch_weft.runtime.compiler import current_target
 from torch_weft.runtime.options import options
-from torch_weft.runtime.session import session
+from torch_weft.runtime.session import is_deterministic, session
 
 
 def must_see_operators(is_pure: bool) -> bool:
     """A pure graph has no autograd inside, so it saves no tensor for a hook to see."""
     is_debugging = options.mode == "eager" or torch.is_anomaly_enabled()
     is_hooked = not is_pure and has_saved_tensor_hooks()
-    return is_debugging or is_hooked or session.is_capturing or is_intercepted()
+    # A replay would not have the bits of the calls before it.
+    is_by_operator = is_debugging or is_deterministic()
+    return is_by_operator or is_hooked or session.is_capturing or is_intercepted()
 
 
 def ambient_settings() -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ class _Pause:
 class CompiledFunction:
     """With `is_pure`, the function is trusted to depend on its arguments alone."""
 
-    _is_learning = False  # not a lock, which would keep the object from being copied
+    _is_learning = False
 
     def __init__(self, function: Callable[..., Any], is_pure: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -57,6 +57,15 @@ class CompiledFunction:
         self._pauses: collections.OrderedDict[Any, _Pause] = collections.OrderedDict()
         self._fruitless = 0
         self._has_warned = False
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy learns anew: recordings hold code, programs and the original's tensors."""
+        given = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {**given, "_function": self._function, "_is_pure": self._usage is None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        CompiledFunction.__init__(self, state["_function"], state.get("_is_pure", False))
+        vars(self).update(item for item in state.items() if not item[0].startswith("_"))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -184,6 +193,10 @@ def compile(function: F) -> F:
     if not callable(function):
         raise TypeError(f"compile takes a function or a module, not {type(function).__name__}")
     return cast(F, CompiledFunction(function))
+
+
+# Saved models have this name for it, and `torch.serialization.safe_globals` goes by the name.
+compile.__module__ = "torch_weft.capture.compiled"
 
 
 def _compile_module(module: torch.nn.Module) -> torch.nn.Module:

@@ -1,6 +1,5 @@
 """The `torch.compile` backend. Dynamo and AOTAutograd make pure graphs, and `compile` runs them."""
 
-import functools
 import gc
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -15,7 +14,10 @@ from torch_weft.internals.capture_names import (
     register_dynamo_backend,
     through_aot_autograd,
 )
+from torch_weft.patches import registry
 from torch_weft.replay.compiled import CompiledFunction
+
+_ON_COMPILE = "torch.compile()"
 
 
 def weft_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
@@ -35,34 +37,44 @@ def _devices(graph: torch.fx.GraphModule) -> set[str]:
     return {value.device.type for value in values if isinstance(value, torch.Tensor)}
 
 
-@functools.cache
+@registry.change(
+    "torch._dynamo: its backends, and the code that it skips",
+    'It gets the backend "weft", and passes over the frames of the device itself.',
+    when=_ON_COMPILE,
+)
 def _introduce_to_dynamo() -> None:
-    """Importing Dynamo takes seconds, so this waits for the first `torch.compile`."""
     register_dynamo_backend(weft_backend, DEVICE_TYPE)
     for function in gc.get_objects():
         if type(function) is FunctionType and str(function.__module__).startswith("torch_weft."):
             hide_from_dynamo(function.__code__)
 
 
+def _introduce_first(initialize: registry.Original, /, *args: object, **kwargs: object) -> None:
+    registry.apply(__name__, _ON_COMPILE)
+    initialize(*args, **kwargs)
+
+
+_INDUCTOR, _OTHER = (f"torch.{wrapper.__name__}" for wrapper in compile_wrappers())
+_WHY_LATE = "Importing Dynamo takes seconds, so the backend is added at the first `torch.compile`."
+registry.wrap(f"{_INDUCTOR}.__init__", _WHY_LATE)(_introduce_first)
+registry.wrap(f"{_OTHER}.__init__", _WHY_LATE)(_introduce_first)
+
+
+@registry.wrap(
+    f"{_INDUCTOR}.__call__",
+    'Inductor cannot generate code for this device, so its graphs go to the backend "weft".',
+)
+def _choose_backend(
+    run_inductor: registry.Original,
+    wrapper: object,
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[object],
+    **options: object,
+) -> object:
+    if DEVICE_TYPE in _devices(graph):
+        return weft_backend(graph, inputs)
+    return run_inductor(wrapper, graph, inputs, **options)
+
+
 def install() -> None:
-    inductor, other = compile_wrappers()
-    for wrapper in (inductor, other):
-        wrapper.__init__ = _introducing(wrapper.__init__)
-    run_inductor = inductor.__call__
-
-    def choose_backend(self: Any, graph: Any, inputs: Sequence[Any], **options: Any) -> Any:
-        # Inductor cannot generate code for this device, so a plain `torch.compile` comes here.
-        if DEVICE_TYPE in _devices(graph):
-            return weft_backend(graph, inputs)
-        return run_inductor(self, graph, inputs, **options)
-
-    inductor.__call__ = choose_backend
-
-
-def _introducing(initialize: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(initialize)
-    def introduce_first(*args: Any, **kwargs: Any) -> None:
-        _introduce_to_dynamo()
-        initialize(*args, **kwargs)
-
-    return introduce_first
+    registry.apply(__name__)

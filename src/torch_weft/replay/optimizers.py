@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
 
 from torch_weft.dispatch.tensors import DEVICE, cell_of
 from torch_weft.internals.capture_names import version_of
+from torch_weft.patches import registry
 from torch_weft.replay.nests import is_device_tensor
 from torch_weft.replay.state import Place, contents
 from torch_weft.runtime.interrupts import uninterrupted
@@ -84,6 +85,11 @@ class OptimizerWatch:
     def on_schedule(self, scheduler: Any, *arguments: Any) -> None:
         self.effects.append((None, functools.partial(scheduler.step, *arguments)))
 
+    @registry.each_time(
+        "torch.optim: a stepping optimizer's `lr`, `step`, `capturable` and `foreach`",
+        "Until the step ends, the rate and the count are device tensors, which a replay varies.",
+        when="`torch_weft.compile` watches a call",
+    )
     def before_step(self, optimizer: Optimizer) -> None:
         # A subclass may compute anything from these values, in Python.
         if (
@@ -150,7 +156,11 @@ class OptimizerWatch:
             self.handled.add(Place(contents, count, None).identity)
 
 
-def install() -> None:
+@registry.change(
+    "torch.optim: hooks around every step, for replay",
+    "They show `torch_weft.compile` the steps of the thread that it records.",
+)
+def _hook_optimizers() -> None:
     """For good: PyTorch's tables of hooks may not change while another thread is in a step."""
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -163,3 +173,7 @@ def install() -> None:
 
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
+
+
+def install() -> None:
+    registry.apply(__name__)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from torch_weft.patches import registry
+
 _INFRASTRUCTURE = frozenset(
     {*sys.stdlib_module_names, "jax", "jaxlib", "numpy", "torch", "torch_weft"}
 )
@@ -43,6 +45,11 @@ class Usage:
     def size(self) -> int:
         return len(self.attributes) + sum(len(names) for _, names in self.globals.values())
 
+    @registry.each_time(
+        "sys: the thread's trace function",
+        "Until the call returns it notes which code runs. A debugger or `coverage` sees none.",
+        when="`torch_weft.compile` watches a call",
+    )
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         previous = sys.gettrace()

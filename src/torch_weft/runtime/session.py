@@ -1,10 +1,13 @@
 """The one tape: whose turn it is to record, in which mode, and when the tape is cut."""
 
+import contextlib
 import enum
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import torch
 
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.loops import LoopCutter
@@ -38,15 +41,22 @@ _AT_ONCE = (Mode.DIRECT, Mode.EAGER)
 _CUT_BY_COUNT = (Mode.RECORDING, Mode.COMPILING)
 _MODE_OF_OPTION = {"auto": Mode.RECORDING, "compiled": Mode.COMPILING, "eager": Mode.EAGER}
 
+# While this is true, every operator runs by itself, always with the same kernel. A program's bits
+# depend on what XLA fused and folded, so on where the tape was cut and which scalars have varied.
+is_deterministic = torch.are_deterministic_algorithms_enabled
+
 
 def _resting_mode() -> Mode:
     """The mode in which each tape starts."""
+    if options.mode == "auto" and is_deterministic():
+        return Mode.DIRECT
     return _MODE_OF_OPTION[options.mode]
 
 
 class _Capture(NamedTuple):
     issuer: Issuer
     on_forced_cut: Callable[[str], None]
+    will_run: bool
 
 
 class Session:
@@ -179,13 +189,14 @@ class Session:
     def is_capturing(self) -> bool:
         return self._mode is Mode.CAPTURING
 
-    def begin_capture(self, on_forced_cut: Callable[[str], None]) -> Tape:
+    def begin_capture(self, on_forced_cut: Callable[[str], None], will_run: bool = True) -> Tape:
         """Lend the caller the tape, which keeps all work until `end_capture`. Cut first.
 
         `on_forced_cut` is told of each cut that cannot be put off. It raises, or ends the capture.
+        Without `will_run` only the graph is wanted, so a change of mode forces no cut.
         """
         with uninterrupted():
-            self._capture = _Capture(self._take_turn(), on_forced_cut)
+            self._capture = _Capture(self._take_turn(), on_forced_cut, will_run)
             self._enter(Mode.CAPTURING)
         return self.tape
 
@@ -211,8 +222,9 @@ class Session:
                 segment = self._segment()
                 if segment.targets or self.tape.sites:
                     events.note("cut", reason)
+                    run = executor.run_by_node if is_deterministic() else executor.run
                     with span("weft::cut"):
-                        executor.run(segment, self._commit)
+                        run(segment, self._commit)
                     return
             with uninterrupted():
                 self._start_tape()
@@ -269,14 +281,23 @@ class Session:
 
     # Settings
 
+    @contextlib.contextmanager
+    def changing_mode(self, reason: str) -> Iterator[None]:
+        """Around a change of what decides the mode. Work runs in the mode that it was issued in."""
+        with self.lock:
+            is_for_export = self._capture is not None and not self._capture.will_run
+            if not (is_for_export or backend.in_bad_fork()):
+                self.cut(reason)
+            with uninterrupted():
+                yield
+                if self._capture is None:
+                    self._enter(_resting_mode())
+
     def set_options(self, changes: Mapping[str, object]) -> None:
         changes_mode = changes.get("mode", options.mode) != options.mode or "interpreter" in changes
-        if changes_mode:
-            self.cut("the mode changed")  # work runs in the mode that it was issued in
-        for name, value in changes.items():
-            setattr(options, name, value)
-        if changes_mode:
-            self._enter(_resting_mode())
+        with self.changing_mode("the mode changed") if changes_mode else contextlib.nullcontext():
+            for name, value in changes.items():
+                setattr(options, name, value)
         if "source_lines" in changes:
             self.tape.nodes = new_nodes(self.tape.nodes)
 
