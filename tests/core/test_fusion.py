@@ -11,7 +11,7 @@ import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same
 from tests.ops.batches import assert_all_match_cpu
 from tests.ops.gradients import assert_cases_match_cpu
-from torch_weft.runtime import fusion
+from torch_weft.compiler.tuning import transposed_products
 from torch_weft.runtime.programs import programs
 
 TEMPTATIONS = {
@@ -120,7 +120,7 @@ def test_the_gradient_of_cross_entropy_sums_over_no_classes(compiled):
 
 @pytest.mark.parametrize(("rows", "columns"), [(3, 7), (7, 3)])
 def test_product_with_a_transposed_left_factor(rows, columns, compiled, monkeypatch):
-    monkeypatch.setattr(fusion, "_LARGE_PRODUCT", 0)
+    monkeypatch.setattr(transposed_products, "_LARGE_PRODUCT", 0)
     left, right = torch.randn(5, rows), torch.randn(5, columns)
     assert "optimization_barrier" in torch_weft.hlo(left.to("weft").T @ right.to("weft"))
     assert_matches_cpu(lambda device: left.to(device).T @ right.to(device))

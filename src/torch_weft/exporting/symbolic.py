@@ -15,9 +15,10 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_weft.capture.export_format import ExportError
+from torch_weft.compiler.emit import conform
 from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.context import Check, lowering_for
-from torch_weft.compiler.rules.dtypes import cast, numpy_dtype
+from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.compiler.rules.table import COMPOSITES, RULES, aten
 from torch_weft.dispatch.composites import with_defaults
 from torch_weft.exporting.views import VIEWS
@@ -161,7 +162,7 @@ def _lower(node: torch.fx.Node, values: dict[Any, Any], batch: Any) -> Any:
             results = jax.tree.leaves(VIEWS[op](types, *named.values()))
         else:
             results = list(RULES[op].apply(op, (), named, types, None))
-        results = [_conform(*pair) for pair in zip(results, types, strict=True)]
+        results = [conform(r, t, op) if t else None for r, t in zip(results, types, strict=True)]
     return results[0] if is_single else results
 
 
@@ -186,13 +187,3 @@ def _type_of(tensor: torch.Tensor | None, batch: Any) -> jax.ShapeDtypeStruct | 
         return None
     shape = [_size(n.node.expr, batch) if isinstance(n, torch.SymInt) else n for n in tensor.shape]
     return jax.ShapeDtypeStruct(tuple(shape), numpy_dtype(tensor.dtype))
-
-
-def _conform(result: Any, wanted: jax.ShapeDtypeStruct | None) -> jax.Array | None:
-    if wanted is None:
-        return None
-    if 0 in wanted.shape:
-        return jnp.zeros(wanted.shape, wanted.dtype)
-    if jnp.shape(result) != wanted.shape:
-        raise ValueError(f"its rule gave shape {jnp.shape(result)}, not {wanted.shape}")
-    return cast(result, wanted.dtype)

@@ -3,25 +3,23 @@
 import dataclasses
 import functools
 import os
-from typing import Any
 
 import jax
 import torch
 
+from torch_weft.compiler.target import Target
 from torch_weft.internals.jax_names import single_device_sharding
-from torch_weft.runtime.allocator import keep_freed_memory
+from torch_weft.platforms import CPU, PLATFORMS, Platform, platform_of
 from torch_weft.runtime.options import options
-
-_EXTRAS = {"cuda": "pip install 'torch-weft[cuda]'", "tpu": "pip install 'torch-weft[tpu]'"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    platform: str  # "cpu", "cuda" or "tpu"
-    device: Any
+    platform: Platform
+    device: jax.Device
     torch_device: torch.device  # where a buffer lives while it is a PyTorch tensor
     rank: int | None = None  # of this process, once it has joined others
-    mesh: tuple[Any, ...] = ()  # the devices that values may be sharded over
+    mesh: tuple[jax.Device, ...] = ()  # the devices that values may be sharded over
 
     @property
     def placement(self) -> str:
@@ -29,13 +27,13 @@ class Backend:
         return "mesh" if self.mesh else "" if self.rank is None else f"rank {self.rank}"
 
     @functools.cached_property
-    def sharding(self) -> Any:
+    def sharding(self) -> jax.sharding.Sharding:
         return single_device_sharding(self.device)
 
     @functools.cached_property
     def shares_memory(self) -> bool:
         """Whether PyTorch's own kernels can run on this device's memory."""
-        return self.torch_device.type == self.platform
+        return self.torch_device.type == self.platform.name
 
 
 _backend: Backend | None = None
@@ -60,7 +58,7 @@ def stop() -> None:
     _backend = None
 
 
-def use_mesh(devices: tuple[Any, ...]) -> None:
+def use_mesh(devices: tuple[jax.Device, ...]) -> None:
     global _backend
     _backend = dataclasses.replace(backend(), mesh=devices)
 
@@ -70,32 +68,34 @@ def uses_torch_kernels() -> bool:
     return options.interpreter == "auto" and running.shares_memory and not running.mesh
 
 
-def find_device(platform: str) -> Any:
+def current_target() -> Target:
+    running = _backend or backend()
+    return running.platform.target(running.placement, options.disabled_passes)
+
+
+def find_device(name: str) -> jax.Device:
     # JAX would take three quarters of a GPU's memory at once.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
-        devices = jax.local_devices(backend=None if platform == "auto" else platform)
+        devices = jax.local_devices(backend=name if name in PLATFORMS else None)
     except RuntimeError as error:
-        advice = f" Install it with: {_EXTRAS[platform]}." if platform in _EXTRAS else ""
+        extra = PLATFORMS.get(name, CPU).extra
+        advice = f" Install it with: pip install 'torch-weft[{extra}]'." if extra else ""
         raise RuntimeError(
-            f"the {platform!r} platform is not available.{advice} JAX said: {error}"
+            f"the {name!r} platform is not available.{advice} JAX said: {error}"
         ) from error
-    # Under torchrun, processes that see all of a host's accelerators take one each.
-    local_rank = 0 if devices[0].platform == "cpu" else int(os.environ.get("LOCAL_RANK", "0"))
-    return devices[local_rank % len(devices)]
+    return devices[platform_of(devices[0].platform).device_index() % len(devices)]
 
 
-def _start(platform: str) -> Backend:
+def _start(name: str) -> Backend:
     if options.virtual_devices > 1:
         _split_cpu(options.virtual_devices)
-    if options.keep_freed_memory and platform in ("auto", "cpu"):
-        keep_freed_memory()
-    device = find_device(platform)
-    platform = "cuda" if device.platform == "gpu" else device.platform
+    # Under "auto", JAX has started its threads by the time it says which platform it chose.
+    PLATFORMS.get(name, CPU).prepare_process(options.keep_freed_memory)
+    device = find_device(name)
+    platform = platform_of(device.platform)
     rank = device.process_index if jax.distributed.is_initialized() else None
-    if platform == "cuda" and torch.cuda.is_available():
-        return Backend(platform, device, torch.device("cuda", device.local_hardware_id), rank)
-    return Backend(platform, device, torch.device("cpu"), rank)
+    return Backend(platform, device, platform.torch_device(device), rank)
 
 
 def _split_cpu(count: int) -> None:

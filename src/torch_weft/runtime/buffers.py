@@ -3,14 +3,11 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
 
-from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.graph.layout import Layout
-from torch_weft.internals.jax_names import export_dlpack, upload
-from torch_weft.internals.torch_names import from_dlpack, restride
+from torch_weft.internals.torch_names import restride
+from torch_weft.platforms.base import through_host
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.faults import Fault
 
@@ -40,8 +37,9 @@ class Buffer:
         if self.array is None:
             if self.tensor is None:  # failed work; what reads these zeros inherits the fault
                 self.tensor = allocate(self.layout).zero_()
-            self.array = _to_array(self.tensor.permute(self.layout.order).contiguous())
-            if backend().platform != "cpu":
+            physical, running = self.tensor.permute(self.layout.order).contiguous(), backend()
+            self.array = running.platform.to_array(physical, running.device, running.sharding)
+            if not running.platform.is_host:
                 self.tensor = None  # a second copy, which nothing needs
         return self.array
 
@@ -76,26 +74,10 @@ def view_of(storage: torch.Tensor, view: Layout, offset: int) -> torch.Tensor:
     return typed.set_(storage.untyped_storage(), offset, view.shape, view.strides)
 
 
-def _to_array(physical: torch.Tensor) -> jax.Array:
-    # A dimension of size 1 may have any stride, from which JAX would infer a layout.
-    flat, target = restride(physical, (physical.numel(),), (1,), 0), backend()
-    if physical.is_cuda:  # copied, because XLA cannot donate memory that it does not own
-        return jnp.copy(jax.dlpack.from_dlpack(flat.view(physical.shape)))
-    # Not DLPack: XLA's threads would then wait for the GIL to free it, which at exit aborts.
-    host = np.ndarray(physical.shape, numpy_dtype(physical.dtype), flat.view(torch.uint8).numpy())
-    return upload(host, target.device, target.sharding)
-
-
 def _to_tensor(array: jax.Array, layout: Layout) -> torch.Tensor:
     source = backend()
     if not layout.numel:
         return allocate(layout)
     if source.mesh and len(array.sharding.device_set) > 1:
-        return _through_host(array, layout).to(source.torch_device)
-    if source.platform == "cpu":
-        return from_dlpack(export_dlpack(array))
-    return torch.from_dlpack(array) if source.shares_memory else _through_host(array, layout)
-
-
-def _through_host(array: jax.Array, layout: Layout) -> torch.Tensor:
-    return torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)).view(layout.dtype)
+        return through_host(array, layout.dtype).to(source.torch_device)
+    return source.platform.to_tensor(array, layout.dtype)

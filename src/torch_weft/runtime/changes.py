@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch_weft.graph.nodes import Builtin, Graph, Scalar
 from torch_weft.graph.printer import format_signature
-from torch_weft.runtime.lower import Position
+
+Position = tuple[int, int]  # of a scalar: its node's slot, and its index there
 
 
 def describe_scalar_change(

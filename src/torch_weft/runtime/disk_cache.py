@@ -13,16 +13,15 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jaxlib
 import torch
 from jax.experimental import serialize_executable
 
+from torch_weft.compiler.pipeline import Compiled
 from torch_weft.internals.cache_names import initialize_lapack
 from torch_weft.runtime.backend import backend
-from torch_weft.runtime.lower import CheckSite
 from torch_weft.runtime.options import options
 
 _SUFFIX = ".program"
@@ -33,8 +32,7 @@ _unusable: set[Path] = set()
 _headroom: dict[Path, int] = {}
 
 
-def load(description: str, devices: Sequence[Any]) -> tuple[Any, list[CheckSite]] | None:
-    """The executable and its checks."""
+def load(description: str, devices: Sequence[jax.Device]) -> Compiled | None:
     directory = _directory()
     if directory is None:
         return None
@@ -54,15 +52,17 @@ def load(description: str, devices: Sequence[Any]) -> tuple[Any, list[CheckSite]
         return None
     with contextlib.suppress(OSError):
         path.touch()  # eviction goes by time of last use
-    return executable, checks
+    return Compiled(executable, checks)
 
 
-def store(description: str, executable: Any, checks: list[CheckSite]) -> None:
+def store(description: str, compiled: Compiled) -> None:
     directory = _directory()
     if directory is None or directory in _unusable:
         return
     try:
-        payload = pickle.dumps((serialize_executable.serialize(executable), checks))
+        payload = pickle.dumps(
+            (serialize_executable.serialize(compiled.executable), compiled.checks)
+        )
     except (ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
         return  # it holds something of this process, such as a host callback
     if len(payload) > options.cache_megabytes << 20:
@@ -157,6 +157,6 @@ def _environment() -> str:
     return repr(facts)
 
 
-def _processor() -> tuple[Any, ...]:
+def _processor() -> tuple[object, ...]:
     """XLA compiles for this processor's instruction set and number of cores."""
     return (platform.machine(), sorted(torch.cpu.get_capabilities().items()), os.cpu_count())

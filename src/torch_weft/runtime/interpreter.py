@@ -10,20 +10,17 @@ from typing import Any
 
 import torch
 
-from torch_weft.compiler.rules.context import Target
 from torch_weft.compiler.rules.schemas import returns_self
 from torch_weft.compiler.rules.table import rule_for
 from torch_weft.graph.layout import Layout, row_major
-from torch_weft.graph.nodes import Builtin, Call, Graph, Scalar, single_node_graph
+from torch_weft.graph.nodes import Builtin, Call, Graph, Scalar
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import OpOverload, entry_point, has_kernel
 from torch_weft.runtime import faults, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer, allocate, view_of
-from torch_weft.runtime.compiler import Program, compile_graph, current_target
-from torch_weft.runtime.lower import ScalarInputs
 from torch_weft.runtime.metrics import counters
-from torch_weft.runtime.profiling import span
+from torch_weft.runtime.programs import programs
 
 Results = list[Buffer | None]
 
@@ -139,7 +136,7 @@ def adopt(tensor: torch.Tensor, layout: Layout) -> Buffer:
 
 
 def _run_with_torch(
-    call: Call, operands: list[Buffer], scalars: Sequence[Any], reusable: list[int]
+    call: Call, operands: list[Buffer], scalars: Sequence[Scalar], reusable: list[int]
 ) -> Results:
     tensors = [operand.as_tensor() for operand in operands]
     for index in (0,) if call.op is Builtin.WRITE_VIEW else call.written:
@@ -155,12 +152,13 @@ def _run_with_torch(
     ]
 
 
-def _run_builtin(call: Call, tensors: list[torch.Tensor], scalars: Sequence[Any]) -> Buffer:
-    layout: Any = call.outputs[0]
+def _run_builtin(call: Call, tensors: list[torch.Tensor], scalars: Sequence[Scalar]) -> Buffer:
+    (layout,) = call.outputs
+    assert layout is not None
     if call.op is Builtin.READ_VIEW:
-        return Buffer(layout, tensor=view_of(tensors[0], layout, scalars[0]))
+        return Buffer(layout, tensor=view_of(tensors[0], layout, int(scalars[0])))
     if call.op is Builtin.WRITE_VIEW:
-        view, new = view_of(tensors[0], call.inputs[1], scalars[0]), tensors[1]
+        view, new = view_of(tensors[0], call.inputs[1], int(scalars[0])), tensors[1]
         for dim in [dim for dim, stride in enumerate(view.stride()) if not stride]:
             view, new = view.narrow(dim, 0, 1), new.narrow(dim, 0, 1)
         view.copy_(new)
@@ -175,21 +173,10 @@ def _run_builtin(call: Call, tensors: list[torch.Tensor], scalars: Sequence[Any]
 def _run_with_xla(
     call: Call, operands: list[Buffer], scalars: Sequence[Scalar], site: str | None
 ) -> Results:
-    program = _node_program(call, current_target())
+    program = programs.program_of_node(call)
     slot = len(operands)
     layouts = [layout.packed for layout in call.outputs if layout]
     launches.make_room(program)
     sites = {slot: site} if site else {}
     outputs = iter(launches.launch(program, operands, [*[()] * slot, scalars], layouts, sites))
     return [next(outputs) if layout else None for layout in call.outputs]
-
-
-@functools.lru_cache(maxsize=1024)
-def _node_program(call: Call, target: Target) -> Program:
-    """Every scalar is an input, so that one program serves every node with this call."""
-    graph = single_node_graph(call)
-    slot = len(call.inputs)
-    scalars = [tuple(kind() for kind in other.scalar_types) for other in graph.calls]
-    positions = {(slot, index) for index in range(len(call.scalar_types))}
-    with span("weft::compile"):
-        return compile_graph(graph, scalars, ScalarInputs.at(graph, positions))[0]

@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
+import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+from torch_weft.platforms import PLATFORMS, tuning_names
 
 _CHOICES = {
     "mode": ("auto", "compiled", "eager"),
-    "platform": ("auto", "cpu", "cuda", "tpu"),
+    "platform": ("auto", *PLATFORMS),
     "interpreter": ("auto", "xla"),
 }
 _BOOLEANS = {"1": True, "true": True, "0": False, "false": False}
@@ -35,12 +37,15 @@ class Options:
     keep_freed_memory: bool = True
     check_graphs: bool = False
     source_lines: bool = False
+    verify: bool = False
+    dump: str = ""
+    disabled_passes: str = ""
 
 
-_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Options)}
+_TYPES: dict[str, type] = typing.get_type_hints(Options)
 
 
-def validated(name: str, value: Any, label: str | None = None) -> Any:
+def validated(name: str, value: object, label: str | None = None) -> object:
     label = label or name
     if name not in _TYPES:
         raise TypeError(f"unknown weft option {label!r}; the options are {', '.join(_TYPES)}")
@@ -52,21 +57,31 @@ def validated(name: str, value: Any, label: str | None = None) -> Any:
         raise ValueError(f"{label} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
     if type(value) is int and value < 1:
         raise ValueError(f"{label} must be at least 1, not {value}")
-    return value
+    return _pass_names(str(value), label) if name == "disabled_passes" else value
+
+
+def _pass_names(text: str, label: str) -> str:
+    names, known = sorted(set(text.replace(",", " ").split())), ["all", *tuning_names()]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"{label} names {', '.join(unknown)}, but only tuning passes can be switched off: "
+            + ", ".join(known)
+        )
+    return " ".join(names)
 
 
 def from_environment(environment: Mapping[str, str]) -> Options:
-    values = {}
+    chosen = Options()
     for variable, text in environment.items():
         if variable.startswith("WEFT_") and text:
             name = variable.removeprefix("WEFT_").lower()
-            value: Any = text
+            value: object = text
             if _TYPES.get(name) is bool:
                 value = _BOOLEANS.get(text.lower(), text)
             elif _TYPES.get(name) is int and text.isdecimal():
                 value = int(text)
-            values[name] = validated(name, value, label=variable)
-    return Options(**values)
+            setattr(chosen, name, validated(name, value, label=variable))
+    return chosen
 
 
 options = from_environment(os.environ)

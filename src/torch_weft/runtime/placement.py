@@ -1,26 +1,17 @@
-"""Where a program runs. `ranks.py` and `sharding.py` have the placements on several devices."""
+"""Chooses where a program runs: across ranks, over a mesh, or on the process's one device."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
+from torch_weft.compiler.arguments import Placement
 from torch_weft.graph.nodes import Graph
 from torch_weft.runtime.backend import backend
-
-Function = Callable[..., Any]
-
-
-def _unchanged(function: Function) -> Function:
-    return function
+from torch_weft.runtime.ranks import across_ranks
+from torch_weft.runtime.sharding import Shardings, over_mesh
 
 
-class Placement(NamedTuple):
-    devices: Sequence[Any]
-    inputs: Sequence[Any]  # a sharding per input
-    outputs: Any  # as `jax.jit` takes them
-    adapt: Callable[[Function], Function] = _unchanged  # the graph's function -> the one to compile
-    launcher: Callable[[Any], Function] = _unchanged  # the executable -> what takes buffers' arrays
+def place(graph: Graph, shardings: Shardings | None = None) -> Placement:
+    """`shardings` has, per input, its sharding over a mesh or None."""
+    return across_ranks(graph) or over_mesh(graph, shardings) or _on_one_device(graph)
 
 
-def on_one_device(graph: Graph) -> Placement:
+def _on_one_device(graph: Graph) -> Placement:
     device, sharding = backend().device, backend().sharding
     return Placement([device], [sharding] * len(graph.input_slots()), sharding)

@@ -1,92 +1,54 @@
-"""The programs in memory, and the history that decides which graphs get one."""
+"""The owner of every compiled program: of graphs and of single nodes, in memory and on disk."""
 
 import collections
-import marshal
+import contextlib
+import functools
 import os
-import warnings
-from collections.abc import Sequence
+import sys
+import threading
+import time
+from collections.abc import Iterator
 
 import torch
 
-from torch_weft.compiler.rules.context import Target
-from torch_weft.graph.nodes import Graph, Scalar
-from torch_weft.runtime import events
-from torch_weft.runtime.backend import backend
-from torch_weft.runtime.changes import describe_change, describe_scalar_change
-from torch_weft.runtime.compiler import Program, compile_graph, current_target
-from torch_weft.runtime.lower import Position, ScalarInputs
+from torch_weft.compiler import pipeline
+from torch_weft.compiler.arguments import Launcher, Placement, ScalarInputs
+from torch_weft.compiler.emit import CheckSite
+from torch_weft.compiler.ir import Constants
+from torch_weft.compiler.target import Target
+from torch_weft.graph.nodes import Call, Graph, single_node_graph
+from torch_weft.graph.printer import format_graph
+from torch_weft.internals.cache_names import clear_traces
+from torch_weft.platforms.host_memory import release_freed_memory
+from torch_weft.runtime import disk_cache, events
+from torch_weft.runtime.backend import backend, current_target
+from torch_weft.runtime.changes import Position, describe_change
+from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
+from torch_weft.runtime.placement import place
+from torch_weft.runtime.policy import History, Scalars, policy
+from torch_weft.runtime.policy import RecompileWarning as RecompileWarning
 from torch_weft.runtime.profiling import span
+from torch_weft.runtime.program import Program
+from torch_weft.runtime.sharding import PartitionedExecutable, Shardings
 
-Scalars = Sequence[tuple[Scalar, ...]]
-
-# The promotion rule, as docs/architecture.md states it.
-_MIN_RUNS = 3
-_PROMOTION_WEIGHT = 512
-_BYTES_PER_WEIGHT = 64 << 10
-_COMPILES_PER_DOUBLING = 4
-_COMPILES_BEFORE_WARNING = 16
 _MAX_CANDIDATES = 256
+_MAX_NODE_PROGRAMS = 1024
+_MAX_TRACED_NODES = 256
+_LARGE_GRAPH_NODES = 100
+_SLOW_COMPILE_SECONDS = 3.0
 
 
-def _bits(value: object) -> bytes:
-    """Unlike ==, this tells 0.0 from -0.0 and finds NaN equal to itself."""
-    return marshal.dumps(value, 2)  # type: ignore[arg-type]
-
-
-class History:
-    """What is known of one graph: how often it ran, which scalars changed, and its program."""
-
-    def __init__(self, graph: Graph, scalars: Scalars) -> None:
-        self.graph = graph
-        self.runs = 0
-        self.weight = sum(1 + graph.calls[s].nbytes // _BYTES_PER_WEIGHT for s in graph.needed())
-        self.program: Program | None = None
-        self.failed_to_compile = False
-        self.change: str | None = None  # what made the last program stale
-        self._first_scalars = scalars
-        self._varying = {(s, len(scalars[s]) - 1) for s, c in enumerate(graph.calls) if c.is_random}
-        self._list_fixed()
-
-    def vary(self, positions: set[Position]) -> None:
-        """Make these scalars inputs from now on."""
-        if not positions <= self._varying:
-            self._varying |= positions
-            self._list_fixed()
-            self.program = None
-
-    def _list_fixed(self) -> None:
-        self._fixed = [
-            (slot, index)
-            for slot, numbers in enumerate(self._first_scalars)
-            for index in range(len(numbers))
-            if (slot, index) not in self._varying
-        ]
-        self._fixed_bits = _bits([self._first_scalars[slot][index] for slot, index in self._fixed])
-
-    def observe(self, scalars: Scalars) -> None:
-        self.runs += 1
-        if _bits([scalars[slot][index] for slot, index in self._fixed]) == self._fixed_bits:
-            return
-        first = self._first_scalars
-        changed = [(s, i) for s, i in self._fixed if _bits(scalars[s][i]) != _bits(first[s][i])]
-        if self.program is not None:
-            self.change = describe_scalar_change(self.graph, changed, first, scalars)
-        self.vary(set(changed))
-
-    def scalar_inputs(self) -> ScalarInputs:
-        return ScalarInputs.at(self.graph, self._varying)
-
-
-class ProgramCache:
+class ProgramStore:
     """Graphs with a program and graphs without are evicted apart, least recently used first."""
 
     def __init__(self) -> None:
         Table = collections.OrderedDict[tuple[Graph, Target], History]
         self._compiled = Table()
         self._candidates = Table()
-        self._compiles_at: collections.Counter[str] = collections.Counter()
+        self._of_nodes = functools.lru_cache(_MAX_NODE_PROGRAMS)(self._node_program)
+        self._traced_nodes = 0
 
     def observe(self, graph: Graph, scalars: Scalars) -> History:
         key = (graph, current_target())
@@ -101,26 +63,20 @@ class ProgramCache:
         history.observe(scalars)
         return history
 
-    def is_hot(self, history: History) -> bool:
-        if history.program is not None or history.change is not None:
-            return True
-        if backend().mesh:  # XLA can only choose shardings well for a whole graph
-            return True
-        # A line that keeps compiling has shapes that keep changing: ask more of its next graph.
-        demand = 1 << self._compiles_at[events.user_site()] // _COMPILES_PER_DOUBLING
-        runs = history.runs // demand
-        return runs >= _MIN_RUNS and runs * history.weight >= _PROMOTION_WEIGHT
+    def is_hot(self, history: History) -> bool:  # TRANSITIONAL
+        return policy.is_hot(history)
 
-    def program(self, history: History, scalars: Scalars) -> Program:
+    def program(self, history: History, scalars: object = None) -> Program:
         if history.program is not None:
             counters.cache_hits += 1
             return history.program
-        with span("weft::compile"):
-            program, was_compiled = compile_graph(history.graph, scalars, history.scalar_inputs())
+        program, was_compiled = self._make(history.graph, history.constants(), current_target())
         _refuse_if_too_large(program)
         others = [other.graph for other in self._compiled.values()]
         change = history.change or describe_change(history.graph, others)
-        self._account_for(change, was_compiled)
+        if was_compiled:
+            events.note("compile", change)
+        policy.count_program(change, was_compiled)
         history.program, history.change = program, None
         key = (history.graph, current_target())
         self._candidates.pop(key, None)
@@ -133,25 +89,75 @@ class ProgramCache:
         """A program that has these scalars as constants, but for those at `inputs`."""
         history = self.observe(graph, scalars)
         history.vary(inputs)
-        return self.program(history, scalars)
+        return self.program(history)
 
-    def _account_for(self, change: str, was_compiled: bool) -> None:
-        if was_compiled:
-            events.note("compile", change)
-        site = events.user_site()
-        self._compiles_at[site] += 1  # disk hits too, so that a warm cache changes no result
-        if was_compiled and self._compiles_at[site] == _COMPILES_BEFORE_WARNING:
-            warnings.warn(
-                f"weft has compiled {_COMPILES_BEFORE_WARNING} programs at {site}, the last one "
-                f"because {change}. torch_weft.explain() lists them all.",
-                RecompileWarning,
-                stacklevel=2,
-            )
+    def program_of_node(self, call: Call) -> Program:
+        """Every scalar is an input, so that one program serves every node with this call."""
+        return self._of_nodes(call, current_target())
 
     def clear(self) -> None:
+        """Forget every graph. The programs of single nodes have no history, and stay."""
         self._compiled.clear()
         self._candidates.clear()
-        self._compiles_at.clear()
+        policy.clear()
+
+    def _node_program(self, call: Call, target: Target) -> Program:
+        graph = single_node_graph(call)
+        return self._make(graph, [other.scalar_types for other in graph.calls], target)[0]
+
+    def _make(self, graph: Graph, constants: Constants, target: Target) -> tuple[Program, bool]:
+        """The program, and whether it had to be compiled."""
+        checks: list[CheckSite] = []
+
+        def build(shardings: Shardings | None) -> tuple[Launcher, bool]:
+            placement = place(graph, shardings)
+            facts = (target, placement.devices, shardings)
+            description = f"{format_graph(graph, constants)}\n{facts}"
+            stored = None if options.dump else disk_cache.load(description, placement.devices)
+            compiled = stored or self._compile(graph, constants, target, placement)
+            if stored:
+                counters.disk_hits += 1
+            else:
+                disk_cache.store(description, compiled)
+            checks[:] = compiled.checks
+            return placement.launcher(compiled.executable), not stored
+
+        def build_variant(shardings: Shardings, is_first: bool) -> Launcher:
+            launcher, was_compiled = build(shardings)
+            if was_compiled and not is_first:
+                events.note("compile", "the same graph runs on inputs that are sharded differently")
+            return launcher
+
+        launcher: Launcher
+        if backend().mesh:
+            launcher, is_new = PartitionedExecutable(len(graph.input_slots()), build_variant), True
+        else:
+            with span("weft::compile"):
+                launcher, is_new = build(None)
+        return Program(graph, ScalarInputs.among(constants), launcher, checks), is_new
+
+    def _compile(
+        self, graph: Graph, constants: Constants, target: Target, placement: Placement
+    ) -> pipeline.Compiled:
+        start, size = time.perf_counter(), len(graph.calls)
+        if size > _LARGE_GRAPH_NODES:
+            release_freed_memory()
+        inspector, compiled = Inspector(), None
+        try:
+            with _announced_if_slow(size):
+                compiled = pipeline.compile(graph, constants, target, placement, inspector)
+        finally:
+            inspector.dump(compiled.executable if compiled else None)
+        # JAX keeps the trace of each of its own functions, for every shape, without limit.
+        self._traced_nodes += size
+        if self._traced_nodes > _MAX_TRACED_NODES:
+            clear_traces()
+            self._traced_nodes = 0
+        if size > _LARGE_GRAPH_NODES:
+            release_freed_memory()
+        counters.compiles += 1
+        counters.compile_seconds += time.perf_counter() - start
+        return compiled
 
 
 def _refuse_if_too_large(program: Program) -> None:
@@ -163,8 +169,16 @@ def _refuse_if_too_large(program: Program) -> None:
         raise torch.OutOfMemoryError(f"the program needs {needed} bytes; the device has {limit}")
 
 
-class RecompileWarning(UserWarning):
-    """One line of the program keeps compiling."""
+@contextlib.contextmanager
+def _announced_if_slow(node_count: int) -> Iterator[None]:
+    message = f"weft: compiling a graph of {node_count} nodes; later runs reuse the program"
+    timer = threading.Timer(_SLOW_COMPILE_SECONDS, print, [message], {"file": sys.stderr})
+    if sys.stderr is not None and sys.stderr.isatty():
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
-programs = ProgramCache()
+programs = ProgramStore()

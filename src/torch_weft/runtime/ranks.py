@@ -7,18 +7,17 @@ the same: their collectives are matched by order, as they are in NCCL and Gloo.
 import contextvars
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from torch_weft.compiler.arguments import Launcher, Placement
 from torch_weft.compiler.rules.context import require
 from torch_weft.graph.nodes import Call, Graph
 from torch_weft.internals.distributed_names import local_launcher
 from torch_weft.runtime.backend import backend
-from torch_weft.runtime.placement import Function, Placement
 
 AXIS = "ranks"
 
@@ -44,8 +43,8 @@ def across_ranks(graph: Graph) -> Placement | None:
     devices = [by_rank[rank] for rank in ranks]
     mesh, whole = jax.sharding.Mesh(np.array(devices), (AXIS,)), jax.sharding.PartitionSpec()
 
-    def adapt(function: Function) -> Function:
-        def weft_program(*arrays: jax.Array) -> Any:
+    def adapt(function: Launcher) -> Launcher:
+        def weft_program(*arrays: jax.Array) -> Sequence[jax.Array]:
             token = _wiring.set(_Wiring(ranks))
             try:
                 return function(*arrays)
@@ -63,14 +62,14 @@ def across_ranks(graph: Graph) -> Placement | None:
 class _OnThisRank:
     """An executable of many ranks, with the interface of one that has a single device."""
 
-    def __init__(self, executable: Any) -> None:
+    def __init__(self, executable: jax.stages.Compiled) -> None:
         self._run, self._device = local_launcher(executable), backend().device
         self.memory_analysis = executable.memory_analysis
 
-    def __call__(self, *arrays: Any) -> Any:
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         device = self._device
         return self._run(
-            [jax.device_put(x, device) if type(x) is np.ndarray else x for x in arrays]
+            [jax.device_put(x, device) if isinstance(x, np.ndarray) else x for x in arrays]
         )
 
 

@@ -3,17 +3,19 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from torch_weft.compiler.arguments import Launcher, Placement
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Graph
 from torch_weft.graph.tape import Cell
 from torch_weft.runtime.backend import backend
-from torch_weft.runtime.placement import Function, Placement
+
+Shardings = Sequence[jax.sharding.Sharding | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +50,13 @@ def apply_mark(cell: Cell, mark: Mark) -> None:
         buffer.array, buffer.tensor = jax.device_put(array, mark.sharding), None
 
 
-def sharding_of(array: Any) -> Any:
+def sharding_of(array: jax.Array | None) -> jax.sharding.Sharding | None:
     """None unless the array lies on several devices."""
     sharding = getattr(array, "sharding", None)
     return sharding if sharding is not None and sharding.num_devices > 1 else None
 
 
-def over_mesh(graph: Graph, shardings: Sequence[Any] | None) -> Placement | None:
+def over_mesh(graph: Graph, shardings: Shardings | None) -> Placement | None:
     """None if the graph has no sharded input and no annotation."""
     devices = backend().mesh
     if not devices:
@@ -78,8 +80,8 @@ def over_mesh(graph: Graph, shardings: Sequence[Any] | None) -> Placement | None
     local = [index for index, sharding in enumerate(shardings) if sharding is None]
     donated = {index for index in local if slots[index] in graph.donated}
 
-    def launcher(executable: Any) -> Function:
-        def run(*arguments: Any) -> Any:
+    def launcher(executable: jax.stages.Compiled) -> Launcher:
+        def run(*arguments: jax.Array) -> Sequence[jax.Array]:
             arrays = list(arguments)
             for index in local:
                 arrays[index] = _replica(arrays[index], replicated, keep=index not in donated)
@@ -108,14 +110,14 @@ def _replica(array: jax.Array, replicated: NamedSharding, keep: bool) -> jax.Arr
 class PartitionedExecutable:
     """One graph's executables: one for each way in which its inputs have been sharded."""
 
-    def __init__(self, input_count: int, build: Callable[[Sequence[Any], bool], Function]) -> None:
+    def __init__(self, input_count: int, build: Callable[[Shardings, bool], Launcher]) -> None:
         self._input_count, self._build = input_count, build
-        self._variants: dict[tuple[Any, ...], Function] = {}
+        self._variants: dict[Shardings, Launcher] = {}
 
     def memory_analysis(self) -> None:
         """Unknown until a launch shows how the inputs are sharded."""
 
-    def __call__(self, *arrays: Any) -> Any:
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         shardings = tuple(map(sharding_of, arrays[: self._input_count]))
         variant = self._variants.get(shardings)
         if variant is None:

@@ -1,7 +1,6 @@
 """Checks on scalar values, which are no part of a signature and so must run on every call."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ from torch_weft.internals.torch_names import OpOverload, plain_kernels
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def refuse_what_cpu_refuses(
-    op: OpOverload, self_dtype: torch.dtype | None, *args: Any, **kwargs: Any
+    op: OpOverload, self_dtype: torch.dtype | None, *args: object, **kwargs: object
 ) -> None:
     """Raise what `op` raises for a tiny CPU tensor of `self_dtype`, which is None for a factory."""
     if torch.Tag.nondeterministic_seeded in op.tags:

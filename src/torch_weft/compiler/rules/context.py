@@ -2,29 +2,25 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-import torch
+from jax.typing import ArrayLike
 
+from torch_weft.compiler.target import Target
 
-class Target(NamedTuple):
-    """The settings that a program depends on."""
-
-    platform: str
-    default_dtype: torch.dtype
-    fast_matmul: bool = False  # float32 products may use TF32 or its like
-    fast_convolution: bool = False
-    placement: str = ""  # differs once the process has joined a group, or uses a mesh
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Check(NamedTuple):
     failed: jax.Array
     kind: type[Exception]
     message: str
-    details: tuple[Any, ...]
+    details: tuple[jax.Array, ...]
 
 
 _current: contextvars.ContextVar[tuple[Target, list[Check]]] = contextvars.ContextVar("lowering")
@@ -44,7 +40,46 @@ def target() -> Target:
     return _current.get()[0]
 
 
-def require(holds: jax.Array, kind: type[Exception], message: str, *details: Any) -> None:
+@dataclass(frozen=True, repr=False)
+class PlatformRule:
+    replaces: object
+    function: Callable[..., object]
+    is_tuning: bool
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class overridable(Generic[P, R]):
+    """A part of a rule for which a platform may have a form of its own.
+
+    That form takes the same arguments, and returns None where `general` should do the work.
+    """
+
+    def __init__(self, general: Callable[P, R]) -> None:
+        self.general = general
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        for own in target().rules:
+            applies = own.replaces is self and target().runs(own)
+            if applies and (result := own.function(*args, **kwargs)) is not None:
+                return result  # type: ignore[return-value]
+        return self.general(*args, **kwargs)
+
+    def tuned(self, function: Callable[P, R | None]) -> PlatformRule:
+        """A form that is only faster."""
+        return PlatformRule(self, function, is_tuning=True)
+
+    def corrected(self, function: Callable[P, R | None]) -> PlatformRule:
+        """A form without which the platform's answer would be wrong."""
+        return PlatformRule(self, function, is_tuning=False)
+
+
+def require(holds: jax.Array, kind: type[Exception], message: str, *details: ArrayLike) -> None:
     """Raise `kind` by the next host read unless all of `holds` is true.
 
     `details` are integers that broadcast to `holds`; their values at its first false element

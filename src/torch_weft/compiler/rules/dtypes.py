@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.context import target
 from torch_weft.internals.jax_names import with_weak_type
 
 Array = jax.Array
@@ -30,24 +31,24 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return _TO_NUMPY[dtype]
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def is_complex(dtype: Any) -> bool:
+def is_complex(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.complexfloating))
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> bool:
     """Whether a scalar argument is known now, so that a rule may branch on it."""
     return not isinstance(value, jax.Array)
 
 
-def cast(value: Array | Number, dtype: Any) -> Array:
+def cast(value: Array | Number, dtype: DType) -> Array:
     """Convert as PyTorch does: integers wrap, and a complex number loses its imaginary part."""
     dtype = np.dtype(dtype)
     if is_constant(value):
@@ -75,7 +76,7 @@ def opaque(value: Array) -> Array:
     return jax.lax.reduce_precision(value, info.nexp, info.nmant)
 
 
-def accumulation_dtype(dtype: Any) -> np.dtype:
+def accumulation_dtype(dtype: DType) -> np.dtype:
     """PyTorch computes on narrow floats in float32, and rounds once per operator."""
     dtype = np.dtype(dtype)
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
@@ -100,7 +101,7 @@ def result_type(*values: Array | Number) -> np.dtype:
 
 
 def _dtype_of_number(dtype: np.dtype) -> torch.dtype:
-    real = torch.get_default_dtype()
+    real = target().default_dtype
     by_kind = {"b": torch.bool, "f": real, "c": torch.promote_types(real, torch.complex64)}
     return by_kind.get(dtype.kind, torch.int64)
 

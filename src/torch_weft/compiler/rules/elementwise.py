@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 
 from torch_weft.compiler.rules.dtypes import (
     Array,
+    ArrayType,
     Number,
     accumulation_dtype,
     cast,
@@ -18,13 +18,14 @@ from torch_weft.compiler.rules.dtypes import (
     result_type,
 )
 from torch_weft.compiler.rules.table import ALL, F, rule
+from torch_weft.internals.torch_names import OpOverload, OpOverloadPacket
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, jax.Array | int | float | complex)
 
 
-def computation_dtype(out: Any, *operands: Any) -> np.dtype:
+def computation_dtype(out: ArrayType, *operands: Array | Number) -> np.dtype:
     """The dtype in which PyTorch computes an elementwise result of type `out`."""
     dtype = result_type(*operands)
     if out.dtype == np.bool_:  # comparisons round their scalar to the tensor's dtype
@@ -42,11 +43,11 @@ def divide(x: Array, y: Array | Number) -> Array:
 
 
 def elementwise(
-    *ops: Any,
+    *ops: OpOverload | OpOverloadPacket,
     operands: int | None = None,
     flags: tuple[int, ...] = (),
     rounds_operands: bool = False,
-    **properties: Any,
+    **properties: object,
 ) -> Callable[[F], F]:
     """A rule whose numbers and tensors all arrive as arrays of the computation dtype.
 
@@ -57,11 +58,11 @@ def elementwise(
 
     def register(function: F) -> F:
         @functools.wraps(function)
-        def lower(*args: Any, out: Any, **kwargs: Any) -> Any:
+        def lower(*args: object, out: ArrayType, **kwargs: object) -> Array:
             numeric = [i for i, arg in enumerate(args) if _is_numeric(arg) and i not in flags]
             dtype = computation_dtype(out, *(args[i] for i in numeric[:operands]))
 
-            def convert(value: Any) -> Array:
+            def convert(value: Array | Number) -> Array:
                 return cast(cast(value, out.dtype) if rounds_operands else value, dtype)
 
             return function(

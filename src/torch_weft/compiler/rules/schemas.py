@@ -1,17 +1,18 @@
 """What an operator's schema says: its arguments, and its in-place and `out=` siblings."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torch_weft.internals.torch_names import OpOverload, overloads, schema
+from torch_weft.types import Args, Kwargs
 
 _FACTORY_ARGUMENTS = frozenset({"dtype", "layout", "device", "pin_memory"})
 
 
-def is_written(argument: Any) -> bool:
+def is_written(argument: torch.Argument) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
 
 
@@ -31,7 +32,7 @@ def is_functional(op: OpOverload) -> bool:
     return not out_names(op) and all(result.alias_info is None for result in returns)
 
 
-def with_defaults(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """Every argument by name. The dispatcher leaves out those that have their default."""
     return {
         name: args[index] if index < len(args) else kwargs.get(name, default)
@@ -40,11 +41,11 @@ def with_defaults(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 @functools.cache
-def _defaults(op: OpOverload) -> list[tuple[str, Any]]:
-    def default(argument: Any) -> Any:
+def _defaults(op: OpOverload) -> list[tuple[str, object]]:
+    def default(argument: torch.Argument) -> object:
         value = argument.default_value
-        is_dtype = "ScalarType" in str(argument.real_type) and value is not None
-        return _DTYPES_BY_CODE[value] if is_dtype else value
+        is_dtype = "ScalarType" in str(argument.real_type)
+        return _DTYPES_BY_CODE[value] if is_dtype and value is not None else value
 
     return [(argument.name, default(argument)) for argument in schema(op).arguments]
 

@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import torch
 
 from torch_weft.compiler.rules import schemas
-from torch_weft.compiler.rules.dtypes import numpy_dtype
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, numpy_dtype
 from torch_weft.internals.torch_names import OpOverload, OpOverloadPacket, has_kernel, overloads
+from torch_weft.types import Args, Kernel, Kwargs
 
 aten = torch.ops.aten
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Kernel)
 
 # These say where a result lives, which is already in the recorded layout.
 _PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking"})
@@ -44,26 +45,26 @@ class Rule:
     probe        False if the CPU kernel must not be tried on made-up data to learn its layouts.
     """
 
-    lower: Callable[..., Any]
+    lower: Kernel
     varying: tuple[str, ...] = ()
     can_fail: bool = False
     mutates: tuple[str, ...] = ()
     overwrites: bool = False
     is_pointwise: bool = False
     is_random: bool = False
-    torch_kernel: Callable[..., Any] | None = None
-    infer: Callable[..., Any] | None = None
+    torch_kernel: Kernel | None = None
+    infer: Kernel | None = None
     prefers_aten: Callable[[torch.Tensor], bool] | None = None
     probe: bool = True
 
     def apply(
         self,
         op: OpOverload,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        result_types: list[Any],
-        stream: Any,
-    ) -> Sequence[Any]:
+        args: Args,
+        kwargs: Kwargs,
+        result_types: Sequence[ArrayType | None],
+        stream: Number,
+    ) -> Sequence[Array]:
         positional, keywords = [], {}
         for name, value in schemas.with_defaults(op, args, kwargs).items():
             value = numpy_dtype(value) if isinstance(value, torch.dtype) else value
@@ -87,7 +88,7 @@ class Rule:
 
 
 RULES: dict[OpOverload, Rule] = {}
-COMPOSITES: dict[OpOverload, Callable[..., Any]] = {}
+COMPOSITES: dict[OpOverload, Kernel] = {}
 UNPROBED: set[OpOverload] = set()
 # An in-place form with no rule of its own -> the operator whose rule it shares.
 _FUNCTIONAL_FORMS: dict[OpOverload, OpOverload] = {}
@@ -133,7 +134,7 @@ def _never_probe(op: OpOverload) -> None:
     UNPROBED.update((op, *schemas.in_place_forms(op), *schemas.out_forms(op)))
 
 
-def _register(table: dict[OpOverload, Any], op: OpOverload, entry: Any) -> None:
+def _register(table: dict[OpOverload, Any], op: OpOverload, entry: Rule | Kernel) -> None:
     if op in table:
         raise RuntimeError(f"{op} is registered twice")
     table[op] = entry

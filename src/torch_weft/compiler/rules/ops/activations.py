@@ -1,13 +1,12 @@
 """Activation functions and their gradients."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from torch_weft.compiler.rules.dtypes import Array, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, cast, widen
 from torch_weft.compiler.rules.elementwise import divide, elementwise
 from torch_weft.compiler.rules.table import aten, rule
 
@@ -222,7 +221,7 @@ def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
 
 
 @rule(aten._safe_softmax)
-def safe_softmax(x: Array, dim: int, dtype: Any, *, out: Any) -> Array:
+def safe_softmax(x: Array, dim: int, dtype: DType | None, *, out: ArrayType) -> Array:
     x = cast(x, out.dtype)
     is_masked = (x == -jnp.inf).all(_axis(x, dim), keepdims=True)
     return jnp.where(is_masked, 0, softmax(x, dim, False))
@@ -235,12 +234,12 @@ def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
 
 
 @rule(aten._softmax_backward_data)
-def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
+def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: DType) -> Array:
     grad, y = widen(grad), widen(y)
     return y * (grad - (grad * y).sum(_axis(y, dim), keepdims=True))
 
 
 @rule(aten._log_softmax_backward_data)
-def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
+def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: DType) -> Array:
     grad = widen(grad)
     return grad - lax.exp(widen(y)) * grad.sum(_axis(y, dim), keepdims=True)

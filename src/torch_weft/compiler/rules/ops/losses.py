@@ -1,13 +1,15 @@
 """Loss functions and their gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, Number, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, widen
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.compiler.rules.windows import is_inside
 
@@ -103,7 +105,7 @@ def _class_axis(x: Array) -> int:
     return min(1, x.ndim - 1)
 
 
-def _labels(x: Array, target: Array, weight: Array | None, ignore_index: int) -> tuple[Any, ...]:
+def _labels(x: Array, target: Array, weight: Array | None, ignore_index: int) -> tuple[Array, ...]:
     """The labels, whether each counts, and its weight; all with a class axis of size 1."""
     axis = _class_axis(x)
     target = cast(target, jnp.int64).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
@@ -114,7 +116,13 @@ def _labels(x: Array, target: Array, weight: Array | None, ignore_index: int) ->
 
 @rule(aten.nll_loss_forward, aten.nll_loss2d_forward, can_fail=True)
 def nll_loss(
-    x: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int, *, out: Any
+    x: Array,
+    target: Array,
+    weight: Array | None,
+    reduction: int,
+    ignore_index: int,
+    *,
+    out: list[ArrayType],
 ) -> tuple[Array, Array]:
     axis = _class_axis(x)
     target, counts, weights = _labels(x, target, weight, ignore_index)
@@ -173,7 +181,7 @@ def _multi_margins(x: Array, target: Array, p: int, margin: Number, weight: Arra
 
 
 @rule(aten.multi_margin_loss, can_fail=True, varying=("margin",))
-def multi_margin_loss(x: Array, target: Array, *options: Any, out: Any) -> Array:
+def multi_margin_loss(x: Array, target: Array, *options: Any, out: ArrayType) -> Array:
     *options_of_row, reduction = options
     require(is_inside(target, _as_rows(x).shape[1]), RuntimeError, "target out of range")
     return _reduce(_multi_margins(x, target, *options_of_row), reduction).reshape(out.shape)
@@ -185,11 +193,11 @@ def multi_margin_loss_backward(grad: Array, x: Array, target: Array, *options: A
     return _gradient(lambda x: _multi_margins(x, target, *options_of_row), grad, x, reduction)
 
 
-def _blank(x: Any) -> Any:
+def _blank(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
-def _gradient(row_losses: Any, grad: Array, x: Array, reduction: int) -> Array:
+def _gradient(row_losses: Callable[[Array], Array], grad: Array, x: Array, reduction: int) -> Array:
     losses, pull_back = jax.vjp(row_losses, widen(x))
     grad = _spread(grad, len(losses), reduction).ravel()
     return pull_back(jnp.broadcast_to(grad, losses.shape))[0]
@@ -209,7 +217,7 @@ def _multilabel_margins(x: Array, target: Array, is_target: Array) -> Array:
 
 @rule(aten.multilabel_margin_loss_forward, can_fail=True)
 def multilabel_margin_loss(
-    x: Array, target: Array, reduction: int, *, out: Any
+    x: Array, target: Array, reduction: int, *, out: list[ArrayType]
 ) -> tuple[Array, Array]:
     rows = _as_rows(target)
     classes = jnp.arange(rows.shape[1])

@@ -1,7 +1,6 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,11 @@ import numpy as np
 import torch
 from jax import lax
 
-from torch_weft.compiler.rules.context import target
+from torch_weft.compiler.rules.context import overridable, target
 from torch_weft.compiler.rules.dtypes import (
     Array,
+    ArrayType,
+    DType,
     Number,
     accumulation_dtype,
     cast,
@@ -26,10 +27,15 @@ def precision(allow_fast: bool) -> lax.Precision:
     return lax.Precision.DEFAULT if allow_fast else lax.Precision.HIGHEST
 
 
-def contract(a: Array, b: Array, dimensions: Any) -> Array:
+@overridable
+def as_factor(x: Array) -> Array:
+    """`x` in the dtype in which products and convolutions take it."""
+    return x
+
+
+def contract(a: Array, b: Array, dimensions: lax.DotDimensionNumbers) -> Array:
     """`lax.dot_general`, accumulated and returned in float32 at least."""
-    if target().platform == "cpu":  # its fast kernels are for float32
-        a, b = widen(a), widen(b)
+    a, b = as_factor(a), as_factor(b)
     dtype = accumulation_dtype(a.dtype)
     return lax.dot_general(a, b, dimensions, precision(target().fast_matmul), dtype)
 
@@ -40,20 +46,8 @@ def product(a: Array, b: Array) -> Array:
     return contract(a, b, (((a.ndim - 1,), (len(batch),)), (batch, batch)))
 
 
-def transposed_product(a: Array, b: Array) -> Array:
-    """For an `a` that is stored transposed, which on the CPU only Eigen takes.
-
-    YNNPACK beats Eigen by more than it costs to transpose the smaller factor.
-    """
-    stored = lax.optimization_barrier
-    if a.size <= b.size:
-        return product(stored(a), b)
-    # Flat, or XLA would leave the result transposed, for each of its readers to undo.
-    return stored(product(stored(b.T), a.T).T.ravel()).reshape(len(a), -1)
-
-
 @rule(aten.mm.dtype, aten.bmm.dtype)
-def product_as(a: Array, b: Array, out_dtype: Any) -> Array:
+def product_as(a: Array, b: Array, out_dtype: DType) -> Array:
     return product(a, b)
 
 
@@ -86,7 +80,7 @@ def add_product(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Ar
 
 
 def _infer_add_product_as(
-    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, **_: Any
+    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, **_: object
 ) -> torch.Tensor:
     """PyTorch's meta kernel takes `out_dtype` for `beta`."""
     result = (aten.mm.dtype if a.ndim == 2 else aten.bmm.dtype)(a, b, out_dtype)
@@ -95,7 +89,7 @@ def _infer_add_product_as(
 
 @rule(aten.addmm.dtype, aten.baddbmm.dtype, varying=(ALL,), infer=_infer_add_product_as)
 def add_product_as(
-    x: Array, a: Array, b: Array, out_dtype: Any, beta: Number, alpha: Number
+    x: Array, a: Array, b: Array, out_dtype: DType, beta: Number, alpha: Number
 ) -> Array:
     return add_product(x, a, b, beta, alpha)
 
@@ -114,7 +108,7 @@ def addbmm(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
 
 
 @rule(aten.addr, varying=(ALL,))
-def addr(x: Array, a: Array, b: Array, beta: Number, alpha: Number, *, out: Any) -> Array:
+def addr(x: Array, a: Array, b: Array, beta: Number, alpha: Number, *, out: ArrayType) -> Array:
     a, b = (widen(cast(vector, out.dtype)) for vector in (a, b))
     return _weighted_sum(x, a[:, None] * b, beta, alpha)
 
@@ -135,7 +129,7 @@ def trilinear(
     summed: Sequence[int],
     unroll_dim: int,
     *,
-    out: Any,
+    out: ArrayType,
 ) -> Array:
     """The product of three tensors that each lack some dimensions, summed over some."""
     ndim = a.ndim + len(a_lacks)

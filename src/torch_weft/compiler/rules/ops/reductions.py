@@ -1,16 +1,18 @@
 """Reductions over dimensions."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_weft.compiler.rules.context import target
+from torch_weft.compiler.rules.context import overridable
 from torch_weft.compiler.rules.dtypes import (
     Array,
+    ArrayType,
+    DType,
     Number,
     accumulation_dtype,
     cast,
@@ -34,28 +36,28 @@ def _count(x: Array, dim: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes(x, dim))
 
 
-def accumulated(x: Array, out: Any) -> Array:
+def accumulated(x: Array, out: ArrayType) -> Array:
     """`x` as the result's dtype holds it, in the dtype in which PyTorch adds it up."""
     return cast(cast(x, out.dtype), accumulation_dtype(out.dtype))
 
 
 @rule(aten.sum)
-def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
+def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ArrayType) -> Array:
     return accumulated(x, out).sum(axes(x, dim), keepdims=keepdim)
 
 
 @rule(aten.mean)
-def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
+def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ArrayType) -> Array:
     return divide(sum_(x, dim, keepdim, out=out), _count(x, dim))
 
 
 @rule(aten.nansum)
-def nansum(x: Array, dim: Dims, keepdim: bool, *, out: Any) -> Array:
+def nansum(x: Array, dim: Dims, keepdim: bool, *, out: ArrayType) -> Array:
     return sum_(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), dim, keepdim, out=out)
 
 
 @rule(aten.prod)
-def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: Any) -> Array:
+def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ArrayType) -> Array:
     return accumulated(x, out).prod(axes(x, dim), keepdims=keepdim)
 
 
@@ -65,7 +67,7 @@ def count_nonzero(x: Array, dim: Dims) -> Array:
 
 
 @rule(aten.logsumexp)
-def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: Any) -> Array:
+def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: ArrayType) -> Array:
     x, over = accumulated(x, out), axes(x, dim)
     peak = x.real.max(over, keepdims=True, initial=-jnp.inf)
     peak = jnp.where(jnp.isinf(peak), 0, peak)
@@ -93,35 +95,32 @@ def std(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
 
 @rule(aten.var_mean.correction)
 def var_mean(
-    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: Any
+    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: list[ArrayType]
 ) -> tuple[Array, Array]:
     return var(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
 
 
 @rule(aten.std_mean.correction)
 def std_mean(
-    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: Any
+    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: list[ArrayType]
 ) -> tuple[Array, Array]:
     return std(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
 
 
-def _keeping_nan(reduce: Any, x: Array, dim: Dims, keepdim: bool, **initial: Any) -> Array:
-    """XLA's CPU backend gives long reductions to a library whose extremes skip NaN."""
-    over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
-    extreme = reduce(x, **over, **initial)
-    if not is_float(x.dtype) or target().platform != "cpu":
-        return extreme
-    return jnp.where(jnp.any(jnp.isnan(x), **over), jnp.nan, extreme)
+@overridable
+def extreme(reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdim: bool) -> Array:
+    """NaN wherever one of the elements is."""
+    return reduce(x, axes, keepdims=keepdim)
 
 
 @rule(aten.amax, aten.max.default)
 def amax(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return _keeping_nan(jnp.max, x, dim, keepdim)
+    return extreme(jnp.max, x, axes(x, dim), keepdim)
 
 
 @rule(aten.amin, aten.min.default)
 def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return _keeping_nan(jnp.min, x, dim, keepdim)
+    return extreme(jnp.min, x, axes(x, dim), keepdim)
 
 
 @rule(aten.aminmax, aten._aminmax)
@@ -160,39 +159,41 @@ def all_(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
 
 
 @rule(aten.hash_tensor)
-def xor_sum(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: Any) -> Array:
+def xor_sum(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: ArrayType) -> Array:
     wide = cast(x, np.float64 if is_float(x.dtype) else np.int64)
     bits = lax.bitcast_convert_type(wide, np.uint64)
     return lax.reduce_xor(bits, axes(x, dim)).reshape(out.shape)
 
 
-def _magnitudes(x: Array, dtype: Any) -> Array:
+def _magnitudes(x: Array, dtype: DType | None) -> Array:
     return jnp.abs(widen(x if dtype is None else cast(x, dtype)))
 
 
 @rule(aten.linalg_vector_norm, aten.norm)
 def vector_norm(
-    x: Array, order: Number, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    x: Array, order: Number, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Array:
     size, order = _magnitudes(x, dtype), 2 if order is None else order
-    over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
+    over = axes(x, dim)
     if order == 0:
-        return (size != 0).sum(**over)
+        return (size != 0).sum(over, keepdims=keepdim)
     if order == jnp.inf:
-        return _keeping_nan(jnp.max, size, dim, keepdim, initial=0)
+        return extreme(functools.partial(jnp.max, initial=0), size, over, keepdim)
     if order == -jnp.inf:
-        return _keeping_nan(jnp.min, size, dim, keepdim, initial=jnp.inf)
+        return extreme(functools.partial(jnp.min, initial=jnp.inf), size, over, keepdim)
     if _count(x, dim) == 1:  # its power might overflow
-        return size.sum(**over)
+        return size.sum(over, keepdims=keepdim)
     if order == 2:
-        return jnp.sqrt((size * size).sum(**over))
-    return (size**order).sum(**over) ** (1 / order)
+        return jnp.sqrt((size * size).sum(over, keepdims=keepdim))
+    return (size**order).sum(over, keepdims=keepdim) ** (1 / order)
 
 
 if hasattr(aten, "linalg__powsum"):  # not in every supported PyTorch
 
     @rule(aten.linalg__powsum)
-    def power_sum(x: Array, order: Number, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+    def power_sum(
+        x: Array, order: Number, dim: Dims, keepdim: bool, *, dtype: DType | None
+    ) -> Array:
         return (_magnitudes(x, dtype) ** order).sum(axes(x, dim), keepdims=keepdim)
 
 

@@ -1,18 +1,18 @@
 """Sorting, and selection by rank. NaN is greater than every number, and ties keep their order."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
 
-from torch_weft.compiler.rules.context import target
-from torch_weft.compiler.rules.dtypes import Array, cast, is_float, widen
+from torch_weft.compiler.rules.context import overridable
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast, is_float, widen
 from torch_weft.compiler.rules.table import aten, rule
 
 Indexed = tuple[Array, Array]
+Types = list[ArrayType]
 # From here on, ATen's kernels win by more than a cut costs, where XLA must sort pairs or all.
 _LARGE = 1 << 16
 _WIDEN_TO_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
@@ -35,13 +35,15 @@ def _sorting_order(x: Array, descending: bool = False) -> Array:
     keys = ~ordering_keys(x) if descending else ordering_keys(x)
     is_short = x.shape[-1] < 1 << 31
     index = lax.broadcasted_iota(np.int32 if is_short else np.int64, x.shape, x.ndim - 1)
-    if keys.dtype == np.int32 and is_short and target().platform == "cpu":
-        # XLA's CPU sort is several times faster on one array than on a pair.
-        return lax.sort(cast(keys, np.int64) << 32 | index, is_stable=False) & 0xFFFFFFFF
+    return stable_order(keys, index)
+
+
+@overridable
+def stable_order(keys: Array, index: Array) -> Array:
     return lax.sort((keys, index), is_stable=True)[1]
 
 
-def _select(x: Array, dim: int, out: Any, choose: Callable[[Array], Array]) -> Indexed:
+def _select(x: Array, dim: int, out: Types, choose: Callable[[Array], Array]) -> Indexed:
     """The elements and indices that `choose` picks along the last dimension of its argument."""
     if not x.size or not x.ndim:
         return jnp.resize(x, out[0].shape), jnp.zeros(out[0].shape, np.int64)
@@ -62,12 +64,14 @@ def _is_large(x: torch.Tensor) -> bool:
 
 
 @rule(aten.sort.default, aten.sort.stable, prefers_aten=lambda x: _is_large(x) and x.itemsize == 8)
-def sort(x: Array, dim: int, descending: bool, stable: bool | None = None, *, out: Any) -> Indexed:
+def sort(
+    x: Array, dim: int, descending: bool, stable: bool | None = None, *, out: Types
+) -> Indexed:
     return _select(x, dim, out, lambda rows: _sorting_order(rows, descending))
 
 
 @rule(aten.topk, prefers_aten=lambda x: _is_large(x) and x.dtype not in _WIDEN_TO_FLOAT32)
-def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, out: Any) -> Indexed:
+def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, out: Types) -> Indexed:
     def choose(rows: Array) -> Array:
         rows = widen(rows)
         if rows.dtype != np.float32:  # XLA has a fast kernel for no other
@@ -80,7 +84,7 @@ def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, out: Any
 
 
 @rule(aten.kthvalue, prefers_aten=_is_large)
-def kthvalue(x: Array, k: int, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+def kthvalue(x: Array, k: int, dim: int, keepdim: bool, *, out: Types) -> Indexed:
     return _select(x, dim, out, lambda rows: _sorting_order(rows)[..., k - 1 : k])
 
 
@@ -114,17 +118,17 @@ def nanmedian_of_all(x: Array) -> Array:
 
 
 @rule(aten.median.dim, prefers_aten=_is_large)
-def median(x: Array, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+def median(x: Array, dim: int, keepdim: bool, *, out: Types) -> Indexed:
     return _select(x, dim, out, _median_index)
 
 
 @rule(aten.nanmedian.dim, prefers_aten=_is_large)
-def nanmedian(x: Array, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+def nanmedian(x: Array, dim: int, keepdim: bool, *, out: Types) -> Indexed:
     return _select(x, dim, out, _nanmedian_index)
 
 
 @rule(aten.mode)
-def mode(x: Array, dim: int, keepdim: bool, *, out: Any) -> Indexed:
+def mode(x: Array, dim: int, keepdim: bool, *, out: Types) -> Indexed:
     """The smallest of the most frequent values, at its last occurrence."""
 
     def choose(rows: Array) -> Array:

@@ -1,0 +1,33 @@
+"""All that a program depends on besides its graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:  # the rules read the target, and passes are written with the rules
+    from torch_weft.compiler.ir import Function
+    from torch_weft.compiler.passes import Pass
+    from torch_weft.compiler.primitives import Trace
+    from torch_weft.compiler.rules.context import PlatformRule
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """Passes and rules read nothing else. `Platform.target` makes one object for each setting."""
+
+    platform: str
+    default_dtype: torch.dtype
+    fast_matmul: bool = False  # float32 products may use TF32 or its like
+    fast_convolution: bool = False
+    placement: str = ""  # differs once the process has joined a group, or uses a mesh
+    passes: tuple[Pass[Function], ...] = ()
+    primitive_passes: tuple[Pass[Trace], ...] = ()
+    rules: tuple[PlatformRule, ...] = ()
+    xla_options: tuple[tuple[str, str | bool], ...] = ()
+    disabled: tuple[str, ...] = ()  # the names of tuning passes and rules, or "all"
+
+    def runs(self, step: Pass[Function] | Pass[Trace] | PlatformRule) -> bool:
+        return not (step.is_tuning and (step.name in self.disabled or "all" in self.disabled))

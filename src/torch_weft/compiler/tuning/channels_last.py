@@ -1,0 +1,72 @@
+"""Keeps channels last in the elementwise work between convolutions and batch norms.
+
+That is the order of the fast kernels. Their rules move the channels there and back, and XLA drops
+two transposes that meet, so no image is transposed between them.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_weft.compiler.ir import Function, Intrinsic, Node, Value
+from torch_weft.compiler.operators import CONVOLUTIONS
+from torch_weft.compiler.passes import tuning
+from torch_weft.compiler.rewriter import Rewriter
+from torch_weft.compiler.rules.table import aten
+from torch_weft.graph.layout import Layout, row_major
+
+_WITH_CHANNELS_LAST = (
+    *CONVOLUTIONS,
+    aten.native_batch_norm.default,
+    aten.native_batch_norm_backward.default,
+    aten._native_batch_norm_legit_no_training.default,
+)
+_TO_LAST = Intrinsic(
+    "channels_to_last", lambda x, rank: jnp.moveaxis(lax.broadcast_to_rank(x, rank), 1, -1)
+)
+_TO_FIRST = Intrinsic("channels_to_first", lambda x: jnp.moveaxis(x, -1, 1))
+
+
+@tuning
+def channels_last(function: Function) -> Function:
+    rewriter = Rewriter(function)
+    images: set[Value] = set()
+    moved: dict[tuple[Value, int], Value] = {}
+
+    def to_last(value: Value, rank: int) -> Value:
+        if value.layout.shape and (value, rank) not in moved:
+            layouts = [_moved(value.layout, rank)]
+            (moved[value, rank],) = rewriter.apply(_TO_LAST, value, rank, layouts=layouts)
+        return moved.get((value, rank), value)
+
+    for node in rewriter:
+        image = node.results[0] if node.results else None
+        rank = len(image.layout.shape) if image else 0
+        if image and rank >= 3 and _follows_an_image(node, images):
+            operands = tuple(to_last(operand, rank) for operand in node.operands)
+            result = moved[image, rank] = Value(_moved(image.layout, rank))
+            inputs = tuple(operand.layout for operand in operands)
+            call = dataclasses.replace(node.call, inputs=inputs, outputs=(result.layout,))
+            rewriter.keep(dataclasses.replace(node, call=call, results=(result,)), operands)
+            rewriter.compute(image, _TO_FIRST, result)
+            images.add(image)
+        else:
+            rewriter.keep(node)
+            if image and rank >= 3 and node.op in _WITH_CHANNELS_LAST:
+                images.add(image)
+    return rewriter.finish()
+
+
+def _follows_an_image(node: Node, images: set[Value]) -> bool:
+    if len(node.results) > 1 or node.call.can_fail or node.call.is_random:
+        return False
+    return (node.is_elementwise or node.is_identity) and any(
+        operand in images and operand.layout.shape == node.result.layout.shape
+        for operand in node.operands
+    )
+
+
+def _moved(layout: Layout, rank: int) -> Layout:
+    batch, channels, *rest = (1,) * (rank - len(layout.shape)) + layout.shape
+    return row_major((batch, *rest, channels), layout.dtype)

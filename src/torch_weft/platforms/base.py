@@ -1,0 +1,125 @@
+"""What a platform decides. The defaults suit an accelerator whose memory PyTorch cannot reach."""
+
+import functools
+import os
+
+import jax
+import numpy as np
+import torch
+
+from torch_weft.compiler.ir import Function
+from torch_weft.compiler.passes import Pass, Version
+from torch_weft.compiler.pipeline import passes_for
+from torch_weft.compiler.primitives import Trace
+from torch_weft.compiler.rules.context import PlatformRule
+from torch_weft.compiler.rules.dtypes import Array, numpy_dtype
+from torch_weft.compiler.target import Target
+from torch_weft.internals.jax_names import upload
+from torch_weft.internals.torch_names import restride
+
+HOST = torch.device("cpu")
+
+
+class Platform:
+    name: str
+    extra: str | None = None  # of this package, which installs the platform's plugin
+
+    passes: tuple[Pass[Function], ...] = ()
+    primitive_passes: tuple[Pass[Trace], ...] = ()
+    rules: tuple[PlatformRule, ...] = ()
+
+    is_host = False  # its memory is the process's own, and its devices may be virtual
+    has_vendor_calls = False  # an operator that ATen does far faster is worth a cut
+    pairs_collectives_by_order = True  # so that ranks with different programs find each other
+
+    def __eq__(self, other: object) -> bool:  # TRANSITIONAL
+        return other is self or other == self.name
+
+    def __repr__(self) -> str:  # TRANSITIONAL
+        return repr(self.name)
+
+    def upper(self) -> str:  # TRANSITIONAL
+        return self.name.upper()
+
+    __hash__ = object.__hash__  # TRANSITIONAL
+
+    def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
+        # By default XLA skips the rounding between bfloat16 operators; PyTorch rounds every time.
+        return {"xla_allow_excess_precision": False}
+
+    def fast_float32(self) -> tuple[bool, bool]:
+        """Whether products, and convolutions, may use TF32 or its like."""
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        return matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+    def target(
+        self,
+        placement: str = "",
+        disabled: str = "",
+        jax_version: Version | None = jax.__version_info__,
+    ) -> Target:
+        """Under PyTorch's present settings. With no `jax_version`, any version may run it."""
+        settings = torch.get_default_dtype(), self.fast_float32()
+        return _target(self, *settings, placement, disabled, jax_version)
+
+    def tuning_names(self) -> set[str]:
+        kinds = (passes_for(self.target()), self.primitive_passes, self.rules)
+        return {step.name for steps in kinds for step in steps if step.is_tuning}
+
+    def prepare_process(self, keeps_freed_memory: bool) -> None:
+        """Runs before JAX starts the platform."""
+
+    def device_index(self) -> int:
+        """Under torchrun, processes that see all of a host's accelerators take one each."""
+        return int(os.environ.get("LOCAL_RANK", "0"))
+
+    def torch_device(self, device: jax.Device) -> torch.device:
+        """Where a buffer lives while it is a PyTorch tensor."""
+        return HOST
+
+    def max_in_flight(self, launch_bytes: int, allowed: int) -> int:
+        return allowed
+
+    def to_array(
+        self, physical: torch.Tensor, device: jax.Device, sharding: jax.sharding.Sharding
+    ) -> Array:
+        # Not DLPack: XLA's threads would then wait for the GIL to free it, which at exit aborts.
+        data = flat(physical).view(torch.uint8).numpy()
+        return upload(
+            np.ndarray(physical.shape, numpy_dtype(physical.dtype), data), device, sharding
+        )
+
+    def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
+        """Its bytes, on `torch_device`, in any shape."""
+        return through_host(array, dtype)
+
+
+def flat(physical: torch.Tensor) -> torch.Tensor:
+    """A dimension of size 1 may have any stride, from which JAX would infer a layout."""
+    return restride(physical, (physical.numel(),), (1,), 0)
+
+
+def through_host(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)).view(dtype)
+
+
+@functools.cache
+def _target(
+    platform: Platform,
+    default_dtype: torch.dtype,
+    fast_float32: tuple[bool, bool],
+    placement: str,
+    disabled: str,
+    jax_version: Version | None,
+) -> Target:
+    return Target(
+        platform.name,
+        default_dtype,
+        *fast_float32,
+        placement,
+        platform.passes,
+        tuple(p for p in platform.primitive_passes if not p.fault or p.fault.affects(jax_version)),
+        platform.rules,
+        tuple(platform.xla_options(has_ranks=placement.startswith("rank")).items()),
+        tuple(disabled.split()),
+    )

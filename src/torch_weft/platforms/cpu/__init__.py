@@ -1,0 +1,66 @@
+"""The CPU. PyTorch's kernels and XLA share every buffer, with no copy."""
+
+import torch
+
+from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
+from torch_weft.compiler.correctness.opaque_terms import opaque_terms
+from torch_weft.compiler.correctness.rounded_products import rounded_products
+from torch_weft.compiler.correctness.stored_products import stored_products
+from torch_weft.compiler.correctness.stored_updates import stored_updates
+from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.tuning.stored_chains import stored_chains
+from torch_weft.compiler.tuning.stored_images import stored_images
+from torch_weft.compiler.tuning.transposed_products import transposed_products
+from torch_weft.compiler.tuning.updates_in_place import updates_in_place
+from torch_weft.internals.distributed_names import GLOO_PAIRS_BY_ID
+from torch_weft.internals.jax_names import export_dlpack
+from torch_weft.internals.torch_names import from_dlpack
+from torch_weft.platforms.base import Platform
+from torch_weft.platforms.cpu import convolution, rules
+from torch_weft.platforms.host_memory import keep_freed_memory
+
+_LARGE_LAUNCH_BYTES = 32 << 20
+
+
+class Cpu(Platform):
+    name = "cpu"
+    passes = (stored_chains, stored_images, updates_in_place, transposed_products, opaque_terms)
+    primitive_passes = (stored_updates, stored_products, low_rank_reductions, rounded_products)
+    rules = (
+        rules.widened_factors,
+        rules.extremes_with_nan,
+        rules.causal_blocks,
+        rules.packed_sort,
+        convolution.depthwise_convolution,
+        convolution.grouped_gradients,
+    )
+    is_host = has_vendor_calls = True
+    pairs_collectives_by_order = not GLOO_PAIRS_BY_ID
+
+    def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
+        return super().xla_options(has_ranks) | {
+            # YNNPACK's reductions and products beat XLA's own; its convolutions are far slower.
+            "xla_cpu_experimental_ynn_fusion_type": (
+                "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+            ),
+            "xla_cpu_enable_fast_min_max": False,  # the fast ones drop NaN
+            # This pass would remove optimization barriers before fusion has seen them.
+            "xla_disable_hlo_passes": "cse_barrier_expander",
+        }
+
+    def fast_float32(self) -> tuple[bool, bool]:
+        return False, False
+
+    def prepare_process(self, keeps_freed_memory: bool) -> None:
+        if keeps_freed_memory:
+            keep_freed_memory()
+
+    def device_index(self) -> int:
+        return 0
+
+    def max_in_flight(self, launch_bytes: int, allowed: int) -> int:
+        """A launch holds its memory while it waits, and a large one gains little by queueing."""
+        return 1 if launch_bytes > _LARGE_LAUNCH_BYTES else allowed
+
+    def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
+        return from_dlpack(export_dlpack(array))

@@ -1,0 +1,51 @@
+"""The CPU's own forms of parts of rules."""
+
+import itertools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from torch_weft.compiler.rules.dtypes import Array, cast, is_float, widen
+from torch_weft.compiler.rules.ops import attention, matmul, reductions, sorting
+
+_CAUSAL_BLOCKS, _MIN_LENGTH_FOR_BLOCKS = 4, 256
+
+
+@matmul.as_factor.corrected
+def widened_factors(x: Array) -> Array:
+    """XLA has no CPU kernel that adds up every narrow type in float32."""
+    return widen(x)
+
+
+@reductions.extreme.corrected
+def extremes_with_nan(
+    reduce: Callable[..., Array], x: Array, axes: tuple[int, ...], keepdim: bool
+) -> Array | None:
+    """XLA gives long reductions to YNNPACK, whose extremes skip NaN."""
+    if not is_float(x.dtype):
+        return None
+    has_nan = jnp.any(jnp.isnan(x), axes, keepdims=keepdim)
+    return jnp.where(has_nan, jnp.nan, reductions.extreme.general(reduce, x, axes, keepdim))
+
+
+@attention.blocks.tuned
+def causal_blocks(
+    scoring: attention.Scoring, query: Array, key: Array
+) -> list[tuple[slice, slice]] | None:
+    """This skips three eighths of the scores."""
+    length = query.shape[2]
+    is_long_square = length == key.shape[2] >= _MIN_LENGTH_FOR_BLOCKS
+    if not (scoring.is_causal and is_long_square and scoring.mask is None):
+        return None
+    edges = [length * index // _CAUSAL_BLOCKS for index in range(_CAUSAL_BLOCKS + 1)]
+    return [(slice(start, end), slice(end)) for start, end in itertools.pairwise(edges)]
+
+
+@sorting.stable_order.tuned
+def packed_sort(keys: Array, index: Array) -> Array | None:
+    """XLA's CPU sort is several times faster on one array than on a pair."""
+    if (keys.dtype, index.dtype) != (np.int32, np.int32):
+        return None
+    return lax.sort(cast(keys, np.int64) << 32 | index, is_stable=False) & 0xFFFFFFFF

@@ -1,0 +1,29 @@
+"""A compiled graph, with what a launch needs to know about it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch_weft.compiler.arguments import ScalarInputs, donated_inputs
+from torch_weft.compiler.emit import CheckSite
+from torch_weft.graph.nodes import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    scalar_inputs: ScalarInputs
+    executable: Any  # JAX's, or a placement's wrapper around it
+    checks: list[CheckSite]
+
+    @functools.cached_property
+    def donated_inputs(self) -> list[int]:
+        return donated_inputs(self.graph)
+
+    @functools.cached_property
+    def launch_bytes(self) -> int:
+        """What a launch allocates: scratch memory, and the results that replace no input."""
+        usage = self.executable.memory_analysis()
+        if usage is None:
+            return 0
+        return usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
