@@ -2,7 +2,7 @@
 
 import dataclasses
 import gc
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -20,6 +20,9 @@ from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
 from torch_weft.runtime.session import session
 from torch_weft.runtime.sharding import sharding_of
+from torch_weft.types import Kwargs
+
+_Tree = TypeVar("_Tree")
 
 
 def sync(wait: bool = False) -> None:
@@ -109,7 +112,7 @@ def live_tensors() -> list[LiveTensor]:
     return sorted(found, key=lambda tensor: -tensor.nbytes)
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: _Tree) -> _Tree:
     """Copy every weft tensor in a nest of containers to the CPU, detached, with one cut."""
     leaves, structure = pytree.tree_flatten(tree)
     found = {id(x): x for x in leaves if isinstance(x, torch.Tensor) and is_weft(x)}
@@ -120,7 +123,7 @@ def to_host(tree: Any) -> Any:
     return pytree.tree_unflatten([copies.get(id(leaf), leaf) for leaf in leaves], structure)
 
 
-def to_device(tree: Any) -> Any:
+def to_device(tree: _Tree) -> _Tree:
     """Copy every tensor in a nest of containers to the device. The next launch carries them all."""
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), tree)
 
@@ -128,7 +131,7 @@ def to_device(tree: Any) -> Any:
 class configure:
     """Set options now. Used as a context manager, it restores them at the end of the block."""
 
-    def __init__(self, **changes: Any) -> None:
+    def __init__(self, **changes: object) -> None:
         changes = {name: validated(name, value) for name, value in changes.items()}
         self._previous = {name: getattr(options, name) for name in changes}
         _apply(changes)
@@ -140,7 +143,7 @@ class configure:
         _apply(self._previous)
 
 
-def _apply(changes: dict[str, Any]) -> None:
+def _apply(changes: Kwargs) -> None:
     with session.lock:
         running = backend.started()
         platform = changes.get("platform", "auto")

@@ -77,7 +77,9 @@ class Mesh:
         """The names of the axes that each dimension is split over."""
         if isinstance(spec, str) or len(spec) != ndim:
             raise ValueError(f"the spec needs an entry for each of {ndim} dimensions, not {spec!r}")
-        names: dict[Any, str] = dict(enumerate(self.axis_names)) | {n: n for n in self.axis_names}
+        names: dict[object, str] = dict(enumerate(self.axis_names)) | {
+            n: n for n in self.axis_names
+        }
         entries = [e if isinstance(e, tuple | list) else () if e is None else (e,) for e in spec]
         if unknown := [axis for entry in entries for axis in entry if axis not in names]:
             raise ValueError(f"{self} has no axis {unknown[0]!r}")
@@ -149,7 +151,7 @@ def shard_shape(tensor: torch.Tensor) -> tuple[int, ...]:
         return tuple(physical[dim] for dim in cell.layout.inverse_order)
 
 
-def _check_tensor(tensor: Any) -> None:
+def _check_tensor(tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor) or not is_weft(tensor):
         found = f"one on {tensor.device}" if isinstance(tensor, torch.Tensor) else type(tensor)
         raise TypeError(f"expected a tensor on {DEVICE}, got {found}")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.accelerator import (
@@ -15,6 +15,7 @@ from torch.accelerator import (
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
+from torch.types import Device
 
 from torch_weft.device.memory_stats import free_and_total as mem_get_info
 from torch_weft.device.streams import Event, Stream, current_stream, set_stream, stream
@@ -99,7 +100,7 @@ def current_device() -> int:
     return 0
 
 
-def set_device(device: Any) -> None:
+def set_device(device: Device) -> None:
     if device is None or (isinstance(device, int) and device < 0):
         return
     device = torch.device(DEVICE.type, device) if isinstance(device, int) else torch.device(device)
@@ -109,21 +110,21 @@ def set_device(device: Any) -> None:
 
 
 @contextlib.contextmanager
-def device(device: Any) -> Iterator[None]:
+def device(device: Device) -> Iterator[None]:
     set_device(device)
     yield
 
 
-def get_device_name(device: Any = None) -> str:
+def get_device_name(device: Device = None) -> str:
     set_device(device)
     return backend().device.device_kind
 
 
-def get_device_properties(device: Any = None) -> DeviceProperties:
+def get_device_properties(device: Device = None) -> DeviceProperties:
     return DeviceProperties(get_device_name(device), backend().platform, mem_get_info()[1])
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: Device = None) -> None:
     """Launch all pending work, and wait for the device."""
     set_device(device)
     session.synchronize()
@@ -153,11 +154,11 @@ def initial_seed() -> int:
     return default_generator.initial_seed()
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+def get_rng_state(device: Device = None) -> torch.Tensor:
     return default_generator.get_state()
 
 
-def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     default_generator.set_state(new_state)
 
 

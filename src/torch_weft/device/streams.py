@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -24,7 +24,7 @@ def _is_idle() -> bool:
 class Event(torch.Event):
     """What `torch.Event` makes on this device. Recording a timed event waits for the device."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         return super().__new__(cls, DEVICE)
 
     def __init__(
@@ -36,13 +36,13 @@ class Event(torch.Event):
         self._is_reached = True
         self._seconds: float | None = None
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._is_reached = False
         if self._is_timed:
             self.synchronize()
             self._seconds = time.perf_counter()
 
-    def wait(self, stream: Any = None) -> None:
+    def wait(self, stream: object = None) -> None:
         """Later work always waits for earlier work."""
 
     def query(self) -> bool:
@@ -54,7 +54,7 @@ class Event(torch.Event):
             session.synchronize()
             self._is_reached = True
 
-    def elapsed_time(self, other: Any) -> float:
+    def elapsed_time(self, other: object) -> float:
         """In milliseconds."""
         if not (isinstance(other, Event) and self._is_timed and other._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
@@ -66,7 +66,7 @@ class Event(torch.Event):
 class Stream(torch.Stream):
     """What `torch.Stream` makes on this device."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         return super().__new__(cls, DEVICE)
 
     def query(self) -> bool:
@@ -75,16 +75,16 @@ class Stream(torch.Stream):
     def synchronize(self) -> None:
         session.synchronize()
 
-    def record_event(self, event: Any = None) -> Any:
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
         event = event or Event()
         event.record(self)
         return event
 
-    def wait_event(self, event: Any) -> None:
+    def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: object = None) -> Stream:
     return Stream()
 
 

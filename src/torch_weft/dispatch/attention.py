@@ -1,9 +1,10 @@
 """Sends `scaled_dot_product_attention` to its one rule, instead of PyTorch's decomposition."""
 
 import math
-from typing import Any
 
 import torch
+
+from torch_weft.types import Kwargs
 
 aten = torch.ops.aten
 _REFUSES_TWO_MASKS = torch.__version__ >= "2.14"
@@ -16,7 +17,7 @@ def scaled_dot_product_attention(
     attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    **options: float | None,
 ) -> torch.Tensor:
     is_refused = is_causal and attn_mask is not None and _REFUSES_TWO_MASKS
     if dropout_p or is_refused or not _fits_the_rule(query, key, value, attn_mask, options):
@@ -36,7 +37,7 @@ def _fits_the_rule(
     key: torch.Tensor,
     value: torch.Tensor,
     mask: torch.Tensor | None,
-    options: dict[str, Any],
+    options: Kwargs,
 ) -> bool:
     """True where the CPU takes its flash kernel, which has no second or forward derivative either.
 

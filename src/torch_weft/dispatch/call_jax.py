@@ -15,13 +15,14 @@ from torch_weft.compiler.rules.table import rule, rule_for
 from torch_weft.dispatch.recorder import recording_kernel
 from torch_weft.dispatch.tensors import DEVICE, is_weft, resolved
 from torch_weft.runtime.jax_functions import JaxFunction
+from torch_weft.types import Args, Kernel
 
 _Traces = dict[Hashable, JaxFunction]
-_traces: weakref.WeakKeyDictionary[Callable[..., Any], _Traces] = weakref.WeakKeyDictionary()
+_traces: weakref.WeakKeyDictionary[Callable[..., object], _Traces] = weakref.WeakKeyDictionary()
 _MAX_TRACES_PER_FUNCTION = 256
 
 
-def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_jax(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     """Record `fn(*args, **kwargs)` as one node, with JAX arrays in place of the weft tensors.
 
     Arguments and results may be nests of tuples, lists and dicts. Whatever is not a tensor is a
@@ -50,9 +51,12 @@ def _types(tensors: Sequence[torch.Tensor]) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 
 def _traced(
-    fn: Callable[..., Any], structure: Any, constants: dict[int, Any], types: tuple[Any, ...]
+    fn: Callable[..., object],
+    structure: jax.tree_util.PyTreeDef,
+    constants: dict[int, object],
+    types: tuple[jax.ShapeDtypeStruct, ...],
 ) -> JaxFunction:
-    def on_arrays(*arrays: jax.Array) -> Any:
+    def on_arrays(*arrays: jax.Array) -> object:
         rest = iter(arrays)
         leaves = [
             constants[i] if i in constants else next(rest) for i in range(structure.num_leaves)
@@ -65,7 +69,7 @@ def _traced(
         (i, repr(c) if isinstance(c, numbers.Number) else c, type(c)) for i, c in constants.items()
     ]
     settings = (jax.enable_x64.value, jax.default_matmul_precision.value)
-    key: Any = (structure, tuple(exact), types, settings)
+    key = (structure, tuple(exact), types, settings)
     known: _Traces | None = None
     with contextlib.suppress(TypeError):  # what cannot be hashed is traced on every call
         hash(key)
@@ -81,10 +85,10 @@ def _traced(
 
 
 @functools.cache
-def _kernel() -> Callable[..., Any]:
+def _kernel() -> Kernel:
     """The operator only lends its schema: the dispatcher could not carry a `JaxFunction`."""
 
-    def infer(tensors: Any, function: JaxFunction) -> list[torch.Tensor]:
+    def infer(tensors: object, function: JaxFunction) -> list[torch.Tensor]:
         return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in function.results]
 
     torch.library.define("weft::call_jax", "(Tensor[] inputs, str function) -> Tensor[]")
@@ -101,7 +105,7 @@ class _Node(torch.autograd.Function):
         return tuple(_kernel()([resolved(tensor) for tensor in tensors], function))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: Args, output: Sequence[torch.Tensor]) -> None:
         ctx.function, *tensors = inputs
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
@@ -124,7 +128,9 @@ class _Node(torch.autograd.Function):
         return tuple(by_result.get(i) for i in range(len(ctx.function.results)))
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], function: JaxFunction, *tensors: Any) -> Any:
+    def vmap(
+        info: object, dims: tuple[int | None, ...], function: JaxFunction, *tensors: torch.Tensor
+    ) -> object:
         results = _Node.apply(function.vmap(tuple(dims[1:]), _types(tensors)), *tensors)
         return results, (0,) * len(results)
 

@@ -3,7 +3,6 @@
 This is how work that is new starts as fast as eager PyTorch: nothing is inferred or recorded.
 """
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,12 +22,13 @@ from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer, allocate, view_of
 from torch_weft.runtime.interpreter import adopt, call_torch_kernel, fresh_results
 from torch_weft.runtime.session import session
+from torch_weft.types import Args, Kwargs
 
 Location = tuple[Cell, Layout, int, bool]
 _known_calls = CALLS.recent
 
 
-def run(signatures: Signatures, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def run(signatures: Signatures, args: Args, kwargs: Kwargs) -> object:
     if launches.in_flight:
         launches.settle()
     with plain_kernels():
@@ -52,7 +52,7 @@ def run(signatures: Signatures, args: Sequence[Any], kwargs: Mapping[str, Any]) 
             CALLS.add(key, call.complete(layouts_from(call, returned)))
             session.go_direct()
         session.ran_directly(call)
-        layout: Any = call.outputs[0] if call.outputs else None
+        layout = call.outputs[0] if call.outputs else None
         if signatures.returns == "one" and layout:
             return tensor_over(Cell(layout, None, adopt(returned, layout)), layout)
         pairs: Any = zip(fresh_results(call, returned), call.outputs, strict=False)
@@ -63,8 +63,8 @@ def run(signatures: Signatures, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return package(signatures.returns, results, args)
 
 
-def _location(*location: Any) -> Any:
-    return location
+def _location(cell: Cell, layout: Layout, offset: int, is_ignored: bool) -> Location:
+    return cell, layout, offset, is_ignored
 
 
 def _writable_operands(call: Call, locations: list[Location]) -> list[torch.Tensor]:

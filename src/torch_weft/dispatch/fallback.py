@@ -1,7 +1,5 @@
 """Runs an operator that has no rule on the CPU, through PyTorch, and counts it."""
 
-from typing import Any
-
 import torch
 
 from torch_weft.compiler.rules.schemas import is_written, with_defaults
@@ -16,7 +14,7 @@ class FallbackError(NotImplementedError):
     """An operator has no rule, and `strict` forbids running it on the CPU."""
 
 
-def run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def run_on_cpu(op: OpOverload, *args: object, **kwargs: object) -> object:
     if options.strict:
         raise FallbackError(f"{op} has no rule on weft, and strict=True forbids the CPU fallback")
     if any(r.alias_info is not None and not r.alias_info.is_write for r in schema(op).returns):
@@ -26,7 +24,7 @@ def run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
     copies: dict[int, torch.Tensor] = {}
 
-    def to_cpu(value: Any) -> Any:
+    def to_cpu(value: object) -> object:
         if isinstance(value, torch.device) and value.type == DEVICE.type:
             return torch.device("cpu")
         if not isinstance(value, torch.Tensor) or not is_weft(value):

@@ -9,8 +9,7 @@ means that the call is wrong, does the CPU kernel get the call at its true size.
 import functools
 import re
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -18,9 +17,10 @@ from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.compiler.rules.table import Rule
 from torch_weft.dispatch.probing import Operand, Question, reshaped_like
 from torch_weft.graph.layout import Layout, layout_for, layout_of
-from torch_weft.graph.nodes import Call, Scalar
+from torch_weft.graph.nodes import Call
 from torch_weft.internals.torch_names import plain_kernels, pytree
 from torch_weft.runtime.interpreter import fresh_results
+from torch_weft.types import Kernel, Scalar
 
 MAX_PROBE_ELEMENTS = 1 << 16
 _MAX_MINIATURE_ELEMENTS = 1 << 18
@@ -31,7 +31,6 @@ _ABOUT_DTYPES = re.compile(
 )
 
 Layouts = Sequence[Layout | None]
-Kernel = Callable[..., Any]
 
 
 def infer_outputs(call: Call, rule: Rule, scalars: Sequence[Scalar]) -> tuple[Layout | None, ...]:
@@ -63,7 +62,7 @@ def refuse_overflow(call: Call, rule: Rule, scalars: Sequence[Scalar]) -> None:
 @functools.lru_cache(maxsize=1024)
 def _narrowest_range(call: Call) -> tuple[Scalar, Scalar]:
     dtypes = {layout.dtype for layout in (*call.inputs, *call.outputs) if layout} - {torch.bool}
-    limits: Any = [
+    limits: list[torch.finfo | torch.iinfo] = [
         torch.finfo(d) if d.is_floating_point or d.is_complex else torch.iinfo(d) for d in dtypes
     ]
     return max((x.min for x in limits), default=0), min((x.max for x in limits), default=0)
@@ -74,7 +73,7 @@ def _ask_again(call: Call, rule: Rule, *scalars: Scalar) -> None:
     infer_outputs(call, rule, scalars)
 
 
-def layouts_from(call: Call, returned: Any) -> tuple[Layout | None, ...]:
+def layouts_from(call: Call, returned: object) -> tuple[Layout | None, ...]:
     fresh = [None if t is None else layout_of(t).packed for t in fresh_results(call, returned)]
     for layout in filter(None, fresh):
         numpy_dtype(layout.dtype)  # refuses what XLA cannot hold
@@ -102,7 +101,7 @@ def _checked_meta_layouts(
 
 
 def _corrected(
-    call: Call, question: Question, layouts: Layouts, returned: Any, infer: Kernel | None
+    call: Call, question: Question, layouts: Layouts, returned: object, infer: Kernel | None
 ) -> tuple[Layout | None, ...]:
     """The meta kernel's layouts, with what the CPU returned for the miniature."""
     if returned is NotImplemented or infer is not None:
@@ -110,7 +109,7 @@ def _corrected(
     fresh = len(layouts) - len(call.written)
     examples = layouts_from(call, returned)
 
-    def kinds(found: Layouts) -> list[Any]:
+    def kinds(found: Layouts) -> list[object]:
         return [layout and (len(layout.shape), not layout.numel) for layout in found]
 
     if kinds(examples) != kinds(layouts):
@@ -147,7 +146,7 @@ def _example_layouts(question: Question, limit: int, default_dtype: torch.dtype)
     ]
 
 
-def _example_results(question: Question, infer: Kernel | None = None) -> Any:
+def _example_results(question: Question, infer: Kernel | None = None) -> object:
     """What the CPU returns for a miniature of a large call, or NotImplemented."""
     if question.has_partial_overlap:
         return _ask_at_true_size(question)
@@ -184,7 +183,7 @@ def _meta_accepts(question: Question, infer: Kernel | None) -> bool:
     return True
 
 
-def _ask_at_true_size(question: Question) -> Any:
+def _ask_at_true_size(question: Question) -> object:
     if question.elements > _MAX_TRUE_SIZE_ELEMENTS:
         return NotImplemented
     with warnings.catch_warnings(action="ignore"):

@@ -1,6 +1,5 @@
 """Chooses a kernel for every operator: a rule, a composite, a decomposition, or none."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,9 +23,9 @@ from torch_weft.internals.torch_names import (
     is_dispatched,
     schema,
 )
+from torch_weft.types import Kernel
 
 aten = torch.ops.aten
-Kernel = Callable[..., Any]
 
 
 def build_kernels() -> dict[OpOverload, Kernel]:
@@ -69,7 +68,7 @@ def _own_kernel(op: OpOverload, registered_as: OpOverload) -> Kernel:
         return record
     first_try = with_defaults(op, function)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: Any, **kwargs: object) -> object:
         with without_autocast():
             result = first_try(*args, **kwargs)
         if result is NotImplemented:
@@ -79,7 +78,7 @@ def _own_kernel(op: OpOverload, registered_as: OpOverload) -> Kernel:
     return kernel
 
 
-def _needs_decomposition(op: Any) -> bool:
+def _needs_decomposition(op: object) -> bool:
     """True where PyTorch has kernels per device; its generic ones already call other operators."""
     if not (isinstance(op, OpOverload) and op.namespace == "aten" and is_dispatched(op)):
         return False
@@ -104,7 +103,7 @@ def _sees_lazy_bits(op: OpOverload) -> bool:
 
 
 def _resolving(op: OpOverload, kernel: Kernel) -> Kernel:
-    def resolve_first(first: Any, *args: Any, **kwargs: Any) -> Any:
+    def resolve_first(first: torch.Tensor, *args: object, **kwargs: object) -> object:
         plain = resolved(first)
         result = kernel(plain, *map(resolved, args), **kwargs)
         return first.copy_(result) if plain is not first and schemas.returns_self(op) else result

@@ -1,7 +1,6 @@
 """The kernels that allocate, alias and resize. They write only what determinism asks for."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.utils.deterministic
@@ -24,6 +23,7 @@ from torch_weft.internals.torch_names import (
     restride,
 )
 from torch_weft.runtime.session import is_deterministic, session
+from torch_weft.types import Kernel
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -32,7 +32,9 @@ Ints = Sequence[int]
 _set_storage = cpu_kernel(aten.set_.source_Storage_storage_offset)
 
 
-def _layout(size: Ints, dtype: torch.dtype | None, memory_format: Any = None) -> Layout:
+def _layout(
+    size: Ints, dtype: torch.dtype | None, memory_format: torch.memory_format | None = None
+) -> Layout:
     dtype = dtype or torch.get_default_dtype()
     if memory_format in (None, torch.contiguous_format) and min(size, default=0) >= 0:
         return row_major(size, dtype)
@@ -91,7 +93,7 @@ def new_storage(nbytes: int) -> torch.UntypedStorage:
     return empty((nbytes,), dtype=torch.uint8).untyped_storage()
 
 
-def resize_storage(storage: Any, nbytes: int) -> None:
+def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> None:
     """In place, so that every view of the storage follows."""
     if nbytes < 0:
         raise RuntimeError(f"a storage cannot have {nbytes} bytes")
@@ -102,7 +104,7 @@ def resize_storage(storage: Any, nbytes: int) -> None:
 
 
 def set_storage(
-    tensor: torch.Tensor, storage: Any, offset: int, size: Ints, stride: Ints = ()
+    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, size: Ints, stride: Ints = ()
 ) -> torch.Tensor:
     if storage.device != tensor.device:
         raise RuntimeError(
@@ -120,7 +122,7 @@ def set_storage(
     return tensor
 
 
-def set_whole_storage(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
+def set_whole_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     return set_storage(tensor, storage, 0, [storage.nbytes() // tensor.itemsize])
 
 
@@ -131,7 +133,9 @@ def set_like(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return set_storage(tensor, source.untyped_storage(), offset, source.shape, source.stride())
 
 
-def resize_(tensor: torch.Tensor, size: Ints, *, memory_format: Any = None) -> torch.Tensor:
+def resize_(
+    tensor: torch.Tensor, size: Ints, *, memory_format: torch.memory_format | None = None
+) -> torch.Tensor:
     if tuple(size) == tensor.shape and memory_format is None:
         return tensor
     strides = _layout(size, tensor.dtype, memory_format).strides
@@ -144,13 +148,13 @@ def resize_(tensor: torch.Tensor, size: Ints, *, memory_format: Any = None) -> t
 
 
 def is_set_to(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    def place(t: torch.Tensor) -> tuple[Any, ...]:
+    def place(t: torch.Tensor) -> tuple[object, ...]:
         return id(t.untyped_storage()), t.storage_offset(), t.shape, t.stride()
 
     return is_weft(tensor) and is_weft(other) and place(tensor) == place(other)
 
 
-KERNELS: dict[OpOverload, Callable[..., Any]] = {
+KERNELS: dict[OpOverload, Kernel] = {
     aten.empty.memory_format: empty,
     aten.empty_strided.default: empty_strided,
     aten._efficientzerotensor.default: lambda size, **options: empty(size, **options).zero_(),

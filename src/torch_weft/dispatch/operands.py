@@ -1,7 +1,6 @@
 """ATen's conventions: the devices and overlaps they accept, and what they return."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -9,11 +8,10 @@ from torch_weft.dispatch.signatures import Signatures
 from torch_weft.dispatch.tensors import DEVICE, cell_of, is_weft, locate
 from torch_weft.graph.nodes import Call
 from torch_weft.internals.torch_names import OpOverload
+from torch_weft.types import Args, Kwargs
 
 
-def on_device(
-    signatures: Signatures, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
+def on_device(signatures: Signatures, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments, with the CPU tensors that CUDA would accept moved to the device."""
 
     def move(tensor: torch.Tensor, name: str, is_written: bool) -> torch.Tensor:
@@ -65,7 +63,7 @@ def _refuse_if_shifted(destination: torch.Tensor, source: torch.Tensor) -> None:
         )
 
 
-def package(form: str, results: list[Any], args: Sequence[Any]) -> Any:
+def package(form: str, results: Sequence[torch.Tensor | None], args: Args) -> object:
     """A flat list of new tensors, in the form that the schema returns."""
     if form == "one":
         return results[0]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_weft.graph.layout import Layout, layout_for, row_major_strides
 from torch_weft.internals.torch_names import OpOverload, schema
+from torch_weft.types import Args, Kernel, Kwargs
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 # A miniature keeps the sizes up to this one, which operators give meanings to: pairs, RGB, ...
@@ -29,7 +30,7 @@ class Question:
     """A call with operands for tensors and tuples for lists, so that it can be a key."""
 
     op: OpOverload
-    values: tuple[Any, ...]
+    values: Args
     keywords: tuple[str, ...]  # the names of the last values
     types: tuple[type, ...]  # 1 == 1.0 == True
 
@@ -37,8 +38,8 @@ class Question:
     def about(
         cls,
         op: OpOverload,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         operand_for: Callable[[torch.Tensor], Operand] | None = None,
     ) -> "Question":
         types = []
@@ -76,7 +77,7 @@ class Question:
             for a, b in itertools.permutations(dense, 2)
         )
 
-    def ask_meta(self, kernel: Callable[..., Any] | None = None) -> Any:
+    def ask_meta(self, kernel: Kernel | None = None) -> object:
         def stand_in(operand: Operand) -> torch.Tensor:
             layout = operand.layout
             return torch.empty_strided(
@@ -85,7 +86,7 @@ class Question:
 
         return self._call(kernel or self.op, stand_in, _META)
 
-    def ask_cpu(self) -> Any:
+    def ask_cpu(self) -> object:
         """What the CPU kernel returns or raises. NotImplemented if that says nothing."""
         is_random = torch.Tag.nondeterministic_seeded in self.op.tags
         state = torch.get_rng_state() if is_random else None
@@ -113,7 +114,7 @@ class Question:
             value = 1 if dtype.is_floating_point or dtype.is_complex else integer
             return torch.full((size,), value, dtype=dtype, device=_CPU)
 
-        memories: dict[tuple[Any, ...], torch.Tensor] = {}
+        memories: dict[tuple[object, ...], torch.Tensor] = {}
         sharers: dict[Operand, torch.Tensor] = {}
 
         def stand_in(operand: Operand) -> torch.Tensor:
@@ -128,9 +129,9 @@ class Question:
         return stand_in
 
     def _call(
-        self, kernel: Callable[..., Any], stand_in: Callable[[Operand], Any], device: torch.device
-    ) -> Any:
-        def thawed(value: Any) -> Any:
+        self, kernel: Kernel, stand_in: Callable[[Operand], torch.Tensor], device: torch.device
+    ) -> object:
+        def thawed(value: object) -> Any:
             if type(value) is Operand:
                 return stand_in(value)
             if type(value) is tuple:
@@ -153,7 +154,7 @@ class Question:
         smaller = {size: rank for rank, size in enumerate(sizes, _KEPT_SIZE + 1)}
         unrelated = []
 
-        def shrunk(value: Any, is_size: bool) -> Any:
+        def shrunk(value: object, is_size: bool) -> object:
             if type(value) is Operand:
                 shape = [smaller.get(n, n) for n in value.layout.shape]
                 memory = None if value.memory is None else hash(value)

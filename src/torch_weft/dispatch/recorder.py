@@ -3,7 +3,7 @@
 This is the hot path, and so the one place outside the runtime that uses the session's tape.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable
 from typing import Any
 from weakref import ref
 
@@ -26,7 +26,7 @@ from torch_weft.dispatch.signatures import (
 )
 from torch_weft.dispatch.tensors import locate, tensor_over
 from torch_weft.graph.layout import Layout
-from torch_weft.graph.nodes import NEXT_OUTPUT, Call, Scalar
+from torch_weft.graph.nodes import NEXT_OUTPUT, Call
 from torch_weft.graph.tape import Cell
 from torch_weft.internals.torch_names import OpOverload
 from torch_weft.runtime.backend import uses_torch_kernels
@@ -35,6 +35,7 @@ from torch_weft.runtime.faults import is_out_of_memory
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.session import session
 from torch_weft.runtime.threads import this_thread
+from torch_weft.types import Args, Kernel, Kwargs, Scalar
 
 _known_calls = CALLS.recent
 
@@ -44,7 +45,7 @@ def _read(cell: Cell, layout: Layout, offset: int, is_ignored: bool) -> int:
     return session.tape.blank(layout) if is_ignored else session.tape.read(cell, layout, offset)
 
 
-def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
+def recording_kernel(op: OpOverload, rule: Rule) -> Kernel:
     signatures = Signatures(op, rule)
     scan, lock = signatures.scan, session.lock
     converts_scalars, prefers_aten = signatures.converts_scalars, rule.prefers_aten
@@ -52,7 +53,7 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
     is_simple = is_plain and signatures.returns == "one" and not signatures.mutates
     is_in_place = is_plain and signatures.returns == "self" and not rule.overwrites
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: Any, **kwargs: object) -> object:
         with lock:
             issuer = this_thread.issuer
             try:
@@ -90,9 +91,9 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Callable[..., Any]:
 
 def _new_call(
     signatures: Signatures,
-    key: tuple[Any, ...],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    key: Hashable,
+    args: Args,
+    kwargs: Kwargs,
     scalars: list[Scalar],
 ) -> Call:
     outline = signatures.outline(args, kwargs)
@@ -103,10 +104,10 @@ def _record(
     call: Call,
     operands: list[int],
     scalars: list[Scalar],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Args,
+    kwargs: Kwargs,
 ) -> list[torch.Tensor | None]:
-    """Any call: with several results, with arguments that it writes to, with checks or draws."""
+    """object call: with several results, with arguments that it writes to, with checks or draws."""
     tape = session.tape
     slot = len(tape.nodes)
     destinations = []
@@ -136,7 +137,7 @@ def _record(
     return results
 
 
-def _run_now(signatures: Signatures, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _run_now(signatures: Signatures, args: Args, kwargs: Kwargs) -> object:
     if uses_torch_kernels() and signatures.has_torch_kernel:
         try:
             return direct.run(signatures, args, kwargs)

@@ -4,7 +4,7 @@ import functools
 import secrets
 import struct
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from torch_weft.compiler.rules.ops.random import GAMMA, as_signed, mix
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.internals.ecosystem_names import generator_identity
 from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.types import Args, Kwargs
 
 _STATE_FORMAT = struct.Struct("<QQ")  # the seed and the offset, as in CUDA's state
 _DEFAULT_SEED = torch.Generator().initial_seed()
@@ -35,16 +36,16 @@ class Generator(torch.Generator):
 
     device = DEVICE
 
-    def __new__(cls, device: Any = None) -> Self:
+    def __new__(cls, device: object = None) -> Self:
         return super().__new__(cls)
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: object = None) -> None:
         self.stream = _streams[generator_identity(self)] = Stream(_DEFAULT_SEED)
 
     def __reduce__(self) -> Any:
         return torch.Generator, (DEVICE,), (self.get_state(),)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: Args) -> None:
         self.set_state(*state)
 
     def manual_seed(self, seed: int) -> Self:
@@ -89,7 +90,7 @@ default_generator = Generator().manual_seed(torch.initial_seed())
 default_stream = default_generator.stream
 
 
-def source(args: Sequence[Any], kwargs: Mapping[str, Any], count: int) -> Callable[[], int]:
+def source(args: Args, kwargs: Kwargs, count: int) -> Callable[[], int]:
     """A function that reserves `count` numbers for a call with these arguments, and says where."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, torch.Generator):

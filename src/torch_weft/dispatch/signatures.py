@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch_weft.compiler.rules.schemas import is_written, returns_self
 from torch_weft.compiler.rules.table import ALL, Rule
 from torch_weft.graph.interning import InternTable
 from torch_weft.graph.layout import LAYOUTS, Layout, layout_for, layout_of
-from torch_weft.graph.nodes import Call, Hole, Scalar
+from torch_weft.graph.nodes import Call, Hole
 from torch_weft.graph.tape import Cell
 from torch_weft.internals.torch_names import OpOverload, entry_point, schema
 from torch_weft.runtime.interpreter import has_torch_kernel
+from torch_weft.types import Args, Kwargs, Scalar
 
 CALLS: InternTable[Call] = InternTable(capacity=4096)
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -23,7 +24,7 @@ _known_layouts = LAYOUTS.recent
 _default_dtype = torch.get_default_dtype
 
 # What stands for a tensor, given its cell, layout and offset, and whether its value is ignored.
-Reader = Callable[[Cell, Layout, int, bool], Any]
+Reader = Callable[[Cell, Layout, int, bool], object]
 
 
 class ForeignTensorError(Exception):
@@ -55,14 +56,14 @@ class Signatures:
         return has_torch_kernel(self.op)
 
     def scan(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], read: Reader
-    ) -> tuple[tuple[Any, ...], list[Any], list[Scalar]]:
+        self, args: Args, kwargs: Kwargs, read: Reader
+    ) -> tuple[Hashable, list[Any], list[Scalar]]:
         """The key of the signature, the operands and the scalars. This is the hot path.
 
         A tensor that is the whole of a value on the tape needs no `read`: its slot stands for it.
         """
-        key: list[Any] = [self, _default_dtype()]
-        operands: list[Any] = []
+        key: list[object] = [self, _default_dtype()]
+        operands: list[object] = []
         scalars = []
         if kwargs:
             key += kwargs
@@ -100,16 +101,16 @@ class Signatures:
                 key.append(value)
         return tuple(key), operands, scalars
 
-    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    def _named(self, args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
         return [*zip(self._names, args, strict=False), *kwargs.items()]
 
-    def outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    def outline(self, args: Args, kwargs: Kwargs) -> Call:
         """The call that `scan` keyed, with its outputs still unknown."""
         inputs: list[Layout] = []
         scalar_types: list[type] = []
         written: list[int] = []
 
-        def hollow(name: str, value: Any, in_list: bool = False) -> Any:
+        def hollow(name: str, value: object, in_list: bool = False) -> object:
             if isinstance(value, _Tensor):
                 if name in self._written:
                     written.append(len(inputs))
@@ -139,21 +140,22 @@ class Signatures:
         )
 
     def map_tensors(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Callable[..., Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
+        self, args: Args, kwargs: Kwargs, convert: Callable[[torch.Tensor, str, bool], torch.Tensor]
+    ) -> tuple[Args, Kwargs]:
         """Apply `convert(tensor, argument name, is written)` to every tensor."""
 
-        def visit(name: str, value: Any) -> Any:
+        def visit(name: str, value: object) -> object:
             if type(value) is list:
                 return [visit(name, item) for item in value]
-            is_tensor = isinstance(value, _Tensor)
-            return convert(value, name, name in self._written) if is_tensor else value
+            if isinstance(value, _Tensor):
+                return convert(value, name, name in self._written)
+            return value
 
         values = [visit(name, value) for name, value in self._named(args, kwargs)]
         return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
 
 
-def _locate(tensor: torch.Tensor, key: list[Any]) -> tuple[Cell, Layout, int]:
+def _locate(tensor: torch.Tensor, key: list[object]) -> tuple[Cell, Layout, int]:
     cell = getattr(tensor.untyped_storage(), "weft_cell", None)
     if cell is None:
         raise ForeignTensorError
@@ -168,14 +170,14 @@ def _return_form(op: OpOverload) -> str:
     return "self" if returns_self(op) else "one" if str(returns[0].type) == "Tensor" else "list"
 
 
-def _may_vary(argument: Any, rule: Rule) -> bool:
+def _may_vary(argument: torch.Argument, rule: Rule) -> bool:
     kind = str(argument.type).removeprefix("Optional[").removesuffix("]")
     if kind == "Tensor" or argument.name in rule.varying:
         return True
     return ALL in rule.varying and kind in ("number", "float")
 
 
-def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+def tensors_in(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     """In the order of a call's operands."""
     found = []
     for value in (*args, *kwargs.values()):

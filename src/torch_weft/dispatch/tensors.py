@@ -1,6 +1,6 @@
 """Weft tensors: plain `torch.Tensor`s with true strides, whose storage carries a `Cell`."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ from torch_weft.internals.torch_names import (
     set_neg_bit,
 )
 
+_Value = TypeVar("_Value")
 DEVICE_TYPE = "weft"
 torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
 DEVICE = torch.device(DEVICE_TYPE, 0)
@@ -75,7 +76,7 @@ def with_bits_applied(values: torch.Tensor, source: torch.Tensor) -> torch.Tenso
     return values.neg() if source.is_neg() else values
 
 
-def resolved(value: Any) -> Any:
+def resolved(value: _Value) -> _Value | torch.Tensor:
     if isinstance(value, torch.Tensor) and (value.is_conj() or value.is_neg()):
         return with_bits_applied(without_lazy_bits(value), value)
     return value

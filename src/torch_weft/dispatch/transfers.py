@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import torch
@@ -23,6 +23,9 @@ from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer, allocate, view_of
 from torch_weft.runtime.session import session
+from torch_weft.types import Kernel, Scalar
+
+_Result = TypeVar("_Result")
 
 
 def upload(source: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -34,7 +37,9 @@ def upload(source: torch.Tensor, layout: Layout) -> torch.Tensor:
         return tensor_over(Cell(layout, None, buffer), layout)
 
 
-def read_with(tensors: Sequence[torch.Tensor], consume: Callable[[torch.Tensor], Any]) -> list[Any]:
+def read_with(
+    tensors: Sequence[torch.Tensor], consume: Callable[[torch.Tensor], _Result]
+) -> list[_Result]:
     """Compute `tensors` with one cut, and apply `consume` to a read-only view of each value."""
     with session.lock:
         tensors = [_worth_transferring(resolved(tensor)) for tensor in tensors]
@@ -61,15 +66,17 @@ def _view(cell: Cell, layout: Layout, offset: int) -> torch.Tensor:
     return view_of(cell.buffer.as_tensor(), layout, offset)
 
 
-def item(tensor: torch.Tensor) -> Any:
+def item(tensor: torch.Tensor) -> complex:
     if tensor.numel() != 1:
         raise RuntimeError(f"a Tensor with {tensor.numel()} elements cannot be converted to Scalar")
     with plain_kernels():
         return read_with([tensor], torch.Tensor.item)[0]
 
 
-def copying_kernel(copy_on_device: Callable[..., Any]) -> Callable[..., Any]:
-    def copy_(destination: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+def copying_kernel(copy_on_device: Kernel) -> Kernel:
+    def copy_(
+        destination: torch.Tensor, source: torch.Tensor | Scalar, non_blocking: bool = False
+    ) -> torch.Tensor:
         if not isinstance(source, torch.Tensor):
             return destination.fill_(source)
         if not is_weft(destination):
@@ -120,7 +127,7 @@ def adopt_bytes(tensor: torch.Tensor) -> None:
             cell.hold(Buffer(layout, tensor=typed))
 
 
-def converting_kernel(convert_on_device: Callable[..., Any]) -> Callable[..., Any]:
+def converting_kernel(convert_on_device: Kernel) -> Kernel:
     def _to_copy(source: torch.Tensor, **options: Any) -> torch.Tensor:
         device = options.pop("device", None) or source.device
         dtype = options.get("dtype") or source.dtype

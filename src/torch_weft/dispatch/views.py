@@ -1,6 +1,6 @@
 """The kernels that make views. They are PyTorch's own stride arithmetic, remembered."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ def _remembering(op: OpOverload) -> Callable[..., torch.Tensor]:
     """Calling back into PyTorch's kernel costs twice what making the view does."""
     compute = cpu_kernel(op)
     takes_lists = any(str(argument.type).startswith("List") for argument in schema(op).arguments)
-    known: dict[Any, tuple[torch.Size, tuple[int, ...], int]] = {}
+    known: dict[Hashable, tuple[torch.Size, tuple[int, ...], int]] = {}
 
-    def kernel(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def kernel(tensor: torch.Tensor, *args: Any, **kwargs: object) -> torch.Tensor:
         key = (tensor.shape, tensor.stride(), tuple(map(tuple, args)) if takes_lists else args)
         # `restride` makes an inference tensor in inference mode; a view is one if its base is.
         if (found := known.get(key)) and tensor.is_inference() is _in_inference_mode():

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import torch
@@ -63,7 +62,9 @@ class Communicator:
             return torch.zeros_like(x)
         return self._run(nodes.permute, x, x.shape, pairs)
 
-    def _run(self, lower: nodes.Lowering, x: Tensor, shape: Sequence[int], *args: Any) -> Tensor:
+    def _run(
+        self, lower: nodes.Lowering, x: Tensor, shape: Sequence[int], *args: Hashable
+    ) -> Tensor:
         if x.layout != torch.strided:
             raise NotImplementedError(f"weft's collectives take dense tensors, not {x.layout}")
         with session.lock, plain_kernels():

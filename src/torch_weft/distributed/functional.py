@@ -21,7 +21,11 @@ Tensor = torch.Tensor
 Groups = Sequence[Sequence[int]] | None
 Inputs = TypeVar("Inputs", Tensor, list[Tensor])
 Map = Callable[[Tensor], Tensor]
-_LOCAL_REDUCTIONS: dict[str, Any] = {"product": torch.prod, "min": torch.amin, "max": torch.amax}
+_LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "product": torch.prod,
+    "min": torch.amin,
+    "max": torch.amax,
+}
 
 
 def rank() -> int:
@@ -97,7 +101,7 @@ def collective_permute(x: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     return _Linear.apply(x, lambda x: peers.permute(x, there), lambda x: peers.permute(x, back))
 
 
-def _peers(groups: Groups, *tensors: Any) -> Communicator:
+def _peers(groups: Groups, *tensors: object) -> Communicator:
     for x in tensors:
         if not isinstance(x, Tensor) or not is_weft(x):
             found = f"one on {x.device}" if isinstance(x, Tensor) else type(x).__name__

@@ -8,8 +8,8 @@ import atexit
 import collections
 import dataclasses
 import sys
+from collections.abc import Hashable
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ class _Message:
 
 _posted: list[_Message] = []
 # Messages that arrived while another was awaited, by source and label.
-_early: dict[Any, collections.deque[torch.Tensor]] = collections.defaultdict(collections.deque)
+_early: dict[Hashable, collections.deque[torch.Tensor]] = collections.defaultdict(collections.deque)
 
 
 class Transfer(dist.Work):

@@ -4,8 +4,7 @@ A collective works on its operand's elements in a flat row, so that no layout ca
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +34,7 @@ REDUCTIONS = ("avg", *_NATIVE, *_BY_GATHERING)
 
 
 @functools.lru_cache(maxsize=4096)
-def call_of(lower: Lowering, operand: Layout, result: Layout, *args: Any) -> Call:
+def call_of(lower: Lowering, operand: Layout, result: Layout, *args: Hashable) -> Call:
     is_collective = type(args[-1]) is Members
     op = _operator(lower, len(args), is_collective)
     return Call(op, (operand,), (result,), (Hole.TENSOR, *args), can_fail=is_collective)

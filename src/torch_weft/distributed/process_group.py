@@ -7,7 +7,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,12 @@ REDUCTION_NAMES = {
 }
 
 
+class _Rooted(Protocol):
+    """The options of a collective in which one rank has a part of its own."""
+
+    rootRank: int
+
+
 def register() -> None:
     ddp.install()
     registry.apply(__name__)
@@ -50,7 +56,7 @@ def _add_backend() -> None:
     )
 
 
-def _create(settings: Any, _: Any) -> "ProcessGroup":
+def _create(settings: Any, _: object) -> "ProcessGroup":
     everyone = tuple(range(dist.get_world_size() if dist.is_initialized() else settings.group_size))
     ranks = tuple(settings.global_ranks_in_group) or everyone
     if len(ranks) == len(everyone) > 1:
@@ -66,11 +72,11 @@ def _collective(method: Callable[..., Tensors]) -> Callable[..., dist.Work]:
     """`method` writes its results in place, and returns them."""
 
     @functools.wraps(method)
-    def run(*args: Any, **kwargs: Any) -> dist.Work:
+    def run(*args: object, **kwargs: object) -> dist.Work:
         with session.lock, plain_kernels():
             messages.flush()
             results = list(method(*args, **kwargs))
-        future: torch.futures.Future[Any] = torch.futures.Future()
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(results)
         return work_from_future(future)
 
@@ -111,33 +117,35 @@ class ProcessGroup(dist.ProcessGroup):
         messages.flush()
 
     @_collective
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Tensors:
+    def allreduce(self, tensors: Tensors | Tensor, opts: object = None) -> Tensors:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         return [x.copy_(self._peers.all_reduce(*_reduction(x, opts))) for x in tensors]
 
     allreduce_coalesced = allreduce
 
     @_collective
-    def reduce(self, tensors: Tensors, opts: Any) -> Tensors:
+    def reduce(self, tensors: Tensors, opts: _Rooted) -> Tensors:
         is_root = checked_rank(opts.rootRank, self.size()) == self.rank()
         totals = [self._peers.all_reduce(*_reduction(x, opts)) for x in tensors]
         return _write(tensors, totals) if is_root else tensors
 
     @_collective
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Tensors:
+    def broadcast(self, tensors: Tensors, opts: _Rooted | None = None) -> Tensors:
         root = checked_rank(opts.rootRank if opts else 0, self.size())
         copies = [self._peers.broadcast(x, root) for x in tensors]
         return tensors if root == self.rank() else _write(tensors, copies)
 
     @_collective
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Tensors:
+    def allgather(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: object = None
+    ) -> Tensors:
         [row], [x] = outputs, inputs
         self._check_row(row, x)
         return _write_rows(row, self._peers.all_gather(_padded(x, _widest(row))))
 
     @_collective
     def allgather_coalesced(
-        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: object = None
     ) -> Tensors:
         for x, *row in zip(inputs, *outputs, strict=True):
             self.allgather([row], [x])
@@ -145,17 +153,17 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: object = None
     ) -> Tensors:
         for output, x in zip(outputs, inputs, strict=True):
             self._check_whole(output, x)
         return _write(outputs, [self._peers.all_gather(x) for x in inputs])
 
-    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> dist.Work:
+    def all_gather_single(self, output: Tensor, x: Tensor, opts: object = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [x], opts)
 
     @_collective
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Tensors:
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: _Rooted) -> Tensors:
         if checked_rank(opts.rootRank, self.size()) != self.rank():
             self._peers.all_gather(inputs[0])
             return []
@@ -163,7 +171,7 @@ class ProcessGroup(dist.ProcessGroup):
         return _write(outputs[0], self._peers.all_gather(inputs[0]).unbind())
 
     @_collective
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Tensors:
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: _Rooted) -> Tensors:
         [output], root = outputs, checked_rank(opts.rootRank, self.size())
         if root == self.rank():
             self._check_row(inputs[0], output)
@@ -174,7 +182,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def reduce_scatter(
-        self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None
+        self, outputs: Tensors, inputs: Sequence[Tensors], opts: object = None
     ) -> Tensors:
         [output], [row] = outputs, inputs
         self._check_row(row, output)
@@ -183,17 +191,17 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: object = None
     ) -> Tensors:
         for output, x in zip(outputs, inputs, strict=True):
             self._check_whole(x, output)
         return _write(outputs, [self._peers.reduce_scatter(*_reduction(x, opts)) for x in inputs])
 
-    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> dist.Work:
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: object = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [x], opts)
 
     @_collective
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Tensors:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> Tensors:
         """XLA exchanges equal pieces, so the ranks first tell each other their sizes."""
         self._check_row(inputs, outputs[self.rank()] if len(outputs) == self.size() else inputs[0])
         self._check_row(outputs, inputs[self.rank()])
@@ -212,7 +220,7 @@ class ProcessGroup(dist.ProcessGroup):
         x: Tensor,
         output_splits: list[int],
         input_splits: list[int],
-        opts: Any = None,
+        opts: object = None,
     ) -> Tensors:
         outputs, inputs = self._split(output, output_splits), self._split(x, input_splits)
         if output_splits or input_splits:
@@ -222,7 +230,7 @@ class ProcessGroup(dist.ProcessGroup):
         return _write([output], [self._peers.all_to_all(x)])
 
     @_collective
-    def barrier(self, opts: Any = None) -> Tensors:
+    def barrier(self, opts: object = None) -> Tensors:
         session.synchronize()
         self._peers.all_reduce(torch.zeros(1, dtype=torch.int32), "sum")
         session.synchronize()
@@ -275,7 +283,7 @@ def _check_dtypes(*tensors: Tensor) -> None:
         raise ValueError(f"a collective's tensors must have one dtype, not {sorted(dtypes)}")
 
 
-def _reduction(x: Tensor, opts: Any) -> tuple[Tensor, str]:
+def _reduction(x: Tensor, opts: object) -> tuple[Tensor, str]:
     """What to reduce, and how. `opts` may also be the reduction itself."""
     op: Any = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
     if op == ReduceOp.PREMUL_SUM:

@@ -11,7 +11,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
 
 import jax
 import torch.distributed as dist
@@ -136,13 +135,13 @@ def _will_run_on_cpu() -> bool:
     return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
-def _master_host(store: Any) -> str:
+def _master_host(store: dist.Store) -> str:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return os.environ.get("MASTER_ADDR") or getattr(store, "host", "127.0.0.1")
 
 
-def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[object, ...]]:
     family, *_, address = min(socket.getaddrinfo(host, port), key=lambda found: found[0])
     return family, address
 

@@ -20,13 +20,14 @@ from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.compiler import current_target
 from torch_weft.runtime.lower import evaluate, jax_settings, status_of
 from torch_weft.runtime.session import session
+from torch_weft.types import Args, Kwargs
 
 Tensors = Sequence[torch.Tensor]
 _MAX_BATCH = (1 << 31) - 1  # XLA holds a size that varies in 32 bits
 
 
 def export(
-    model: Callable[..., Any], /, *args: Any, dynamic_batch: bool = False, **kwargs: Any
+    model: Callable[..., object], /, *args: object, dynamic_batch: bool = False, **kwargs: object
 ) -> ExportedModel:
     """`model(*args, **kwargs)` as StableHLO with its weights, which runs without PyTorch.
 
@@ -57,13 +58,13 @@ def export(
 class _Exporter:
     """Makes the programs of one model, which share its weights."""
 
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, model: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
         self.leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.weights: dict[str, np.ndarray] = {}
         self._model = model
         self._module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
         self._names: dict[Buffer, str] = {}
-        self._nest: Any = None  # of the last call's results
+        self._nest: object = None  # of the last call's results
 
     def _call(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         rest = iter(inputs)
@@ -119,7 +120,9 @@ class _Exporter:
         names = [self._add_weight(cell_of(t).buffer or Buffer(layout_of(t))) for t in state]
         return self._program(body, names, [_type_of(example, batch) for example in examples])
 
-    def _program(self, body: Body, names: list[str], input_types: list[Any]) -> Program:
+    def _program(
+        self, body: Body, names: list[str], input_types: list[jax.ShapeDtypeStruct]
+    ) -> Program:
         descriptions: list[tuple[str, str]] = []
 
         def exported_model(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -176,7 +179,7 @@ def _refuse_draws(graph: Graph) -> None:
         )
 
 
-def _describe(result: Any, tensors: list[torch.Tensor]) -> Any:
+def _describe(result: object, tensors: list[torch.Tensor]) -> object:
     """A nest of results in the manifest's terms. Its tensors are added to `tensors`."""
     if isinstance(result, torch.Tensor):
         tensors.append(result)

@@ -3,7 +3,7 @@
 import collections
 import html
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_weft.graph.nodes import Builtin, Graph
 from torch_weft.graph.printer import format_call
@@ -26,7 +26,7 @@ class _Box(NamedTuple):
     width: float
 
 
-def draw(graph: Graph, scalars: Sequence[Sequence[Any]]) -> Picture:
+def draw(graph: Graph, scalars: Sequence[Sequence[object]]) -> Picture:
     """Only the nodes that would run, and the inputs that they read."""
     sources = {
         s: [graph.producer(operand) for operand in graph.operands[s]] for s in graph.needed()

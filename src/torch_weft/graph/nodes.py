@@ -3,12 +3,13 @@
 import enum
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch_weft.graph.interning import InternTable
 from torch_weft.graph.layout import Layout
+from torch_weft.types import Scalar
 
-Scalar = int | float
+_Mark = TypeVar("_Mark")
 
 
 class Builtin(enum.Enum):
@@ -58,7 +59,7 @@ class Call:
         return self
 
     def bind(
-        self, tensors: Iterable[Any], scalars: Iterable[Any]
+        self, tensors: Iterable[object], scalars: Iterable[object]
     ) -> tuple[list[Any], dict[str, Any]]:
         """The operator's arguments, with the holes filled in order."""
         fillers = {Hole.TENSOR: iter(tensors), Hole.SCALAR: iter(scalars)}
@@ -66,7 +67,7 @@ class Call:
         return args, {name: _fill(arg, fillers) for name, arg in self.kwargs.items()}
 
 
-def _fill(arg: Any, fillers: dict[Hole, Iterator[Any]]) -> Any:
+def _fill(arg: object, fillers: dict[Hole, Iterator[object]]) -> object:
     if type(arg) is Hole:
         return next(fillers[arg])
     if type(arg) is list:
@@ -128,7 +129,7 @@ class Graph(NamedTuple):
                 wanted.update(map(self.producer, self.operands[slot]))
         return order[::-1]
 
-    def spread(self, marks: dict[int, Any]) -> dict[int, Any]:
+    def spread(self, marks: dict[int, _Mark]) -> dict[int, _Mark]:
         """Extend the marks on some slots to every slot that depends on one of them."""
         marks = dict(marks)
         for slot, (call, operands) in enumerate(zip(self.calls, self.operands, strict=True)):

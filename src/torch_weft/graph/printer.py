@@ -1,7 +1,6 @@
 """Graphs as text, one node per line."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch_weft.graph.nodes import Builtin, Call, Graph
 
@@ -11,7 +10,9 @@ class _Verbatim(str):
         return str(self)
 
 
-def format_call(call: Call, operands: Sequence[str], scalars: Sequence[Any] | None = None) -> str:
+def format_call(
+    call: Call, operands: Sequence[str], scalars: Sequence[object] | None = None
+) -> str:
     """Without `scalars`, their types stand in for them."""
     tensors = [_Verbatim(operand) for operand in operands]
     numbers = [_Verbatim(t.__name__) for t in call.scalar_types] if scalars is None else scalars
@@ -27,7 +28,7 @@ def format_signature(call: Call) -> str:
     return format_call(call, [repr(layout) for layout in call.inputs])
 
 
-def format_graph(graph: Graph, scalars: Sequence[Sequence[Any]] | None = None) -> str:
+def format_graph(graph: Graph, scalars: Sequence[Sequence[object]] | None = None) -> str:
     lines = []
     for slot, (call, operands) in enumerate(zip(graph.calls, graph.operands, strict=True)):
         if call.op is not Builtin.NEXT_OUTPUT:

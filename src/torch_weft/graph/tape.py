@@ -2,13 +2,20 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from torch_weft.graph.layout import Layout, row_major
-from torch_weft.graph.nodes import Builtin, Call, Graph, Node, Scalar, builtin_call
+from torch_weft.graph.nodes import Builtin, Call, Graph, Node, builtin_call
 from torch_weft.graph.views import check_bounds, read_call, write_call
+from torch_weft.types import Scalar
+
+
+class Value(Protocol):
+    """What a tape knows of the runtime's buffers."""
+
+    layout: Layout
 
 
 class Cell:
@@ -33,7 +40,7 @@ class Cell:
     def is_pending(self) -> bool:
         return self.buffer is None and self.slot is not None
 
-    def hold(self, buffer: Any) -> None:
+    def hold(self, buffer: Value) -> None:
         """Take a computed value, and its layout. Not while a tape has a stake in the cell."""
         self.layout, self.buffer = buffer.layout, buffer
 
@@ -57,7 +64,7 @@ class Segment(NamedTuple):
     targets: list[Cell]  # a cell per output
     sites: dict[int, str]
 
-    def store(self, outputs: Sequence[Any]) -> None:
+    def store(self, outputs: Sequence[Value]) -> None:
         """Give each target its buffer."""
         for cell, buffer in zip(self.targets, outputs, strict=True):
             cell.layout, cell.buffer = buffer.layout, buffer

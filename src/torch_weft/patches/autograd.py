@@ -34,7 +34,7 @@ def _take_pending_error() -> None:
         _taken.error = error
 
 
-def _device_type() -> Any:
+def _device_type() -> object:
     _take_pending_error()
     return PRIVATE_USE_1
 
@@ -58,10 +58,10 @@ class _Engine:
     def __init__(self, wrapped: Any) -> None:
         self._wrapped = wrapped
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._wrapped, name)
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+    def run_backward(self, *args: object, **kwargs: object) -> object:
         issuer = this_thread.issuer
         is_nested = issuer.in_backward
         if not is_nested:

@@ -5,7 +5,7 @@ early, and so keep every activation. A fence on its inputs makes it wait for the
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import jax.numpy as jnp
 import torch
@@ -53,7 +53,7 @@ def _behind_fence(tensor: torch.Tensor, gradients: Sequence[Cell]) -> torch.Tens
     return alias.requires_grad_(tensor.requires_grad)
 
 
-def _can_fence(value: Any) -> bool:
+def _can_fence(value: object) -> TypeGuard[torch.Tensor]:
     """Floating point only, so that no index or length becomes pending again."""
     return (
         type(value) is torch.Tensor
@@ -67,7 +67,7 @@ def _can_fence(value: Any) -> bool:
     )
 
 
-def _fenced(values: Sequence[Any]) -> tuple[Any, ...]:
+def _fenced(values: Sequence[object]) -> tuple[object, ...]:
     """`values`, whose tensors now wait for all that the backward pass made since the last fence."""
     with session.lock:
         if not (gradients := session.new_gradients()):
@@ -78,8 +78,8 @@ def _fenced(values: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(fenced.get(id(value), value) for value in values)
 
 
-def _with_fenced_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
-    def recompute(*args: Any, **kwargs: Any) -> Any:
+def _with_fenced_inputs(function: Callable[..., object]) -> Callable[..., object]:
+    def recompute(*args: object, **kwargs: object) -> object:
         values = _fenced((*args, *kwargs.values()))
         return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 

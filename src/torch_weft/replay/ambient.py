@@ -1,7 +1,5 @@
 """The modes and settings around a call that change what a step does."""
 
-from typing import Any
-
 import torch
 
 from torch_weft.dispatch.tensors import DEVICE_TYPE
@@ -24,7 +22,7 @@ def must_see_operators(is_pure: bool) -> bool:
     return is_by_operator or is_hooked or session.is_capturing or is_intercepted()
 
 
-def ambient_settings() -> tuple[Any, ...]:
+def ambient_settings() -> tuple[object, ...]:
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),

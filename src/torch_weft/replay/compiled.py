@@ -3,9 +3,9 @@
 import collections
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 
@@ -19,8 +19,10 @@ from torch_weft.replay.usage import Usage
 from torch_weft.runtime import events
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.session import session
+from torch_weft.types import Args, Kwargs
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+_Entry = TypeVar("_Entry")
 
 _MAX_SIGNATURES = 32
 _MAX_VARIANTS = 4  # per signature
@@ -45,16 +47,16 @@ class CompiledFunction:
 
     _is_learning = False
 
-    def __init__(self, function: Callable[..., Any], is_pure: bool = False) -> None:
+    def __init__(self, function: Callable[..., object], is_pure: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._usage = None if is_pure else Usage()
         self._is_warm = False
-        self._variable_places: set[Any] = set()
-        self._last_changed_place: Any = None
-        self._replays: collections.OrderedDict[Any, list[Replay]] = collections.OrderedDict()
-        self._drafts: collections.OrderedDict[Any, list[Recording]] = collections.OrderedDict()
-        self._pauses: collections.OrderedDict[Any, _Pause] = collections.OrderedDict()
+        self._variable_places: set[Hashable] = set()
+        self._last_changed_place: Hashable = None
+        self._replays: collections.OrderedDict[Hashable, list[Replay]] = collections.OrderedDict()
+        self._drafts: collections.OrderedDict[Hashable, list[Recording]] = collections.OrderedDict()
+        self._pauses: collections.OrderedDict[Hashable, _Pause] = collections.OrderedDict()
         self._fruitless = 0
         self._has_warned = False
 
@@ -63,14 +65,14 @@ class CompiledFunction:
         given = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return {**given, "_function": self._function, "_is_pure": self._usage is None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Kwargs) -> None:
         CompiledFunction.__init__(self, state["_function"], state.get("_is_pure", False))
         vars(self).update(item for item in state.items() if not item[0].startswith("_"))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> object:
         return self if instance is None else functools.partial(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling() or must_see_operators(is_pure=self._usage is None):
             return self._function(*args, **kwargs)
         tensors: list[torch.Tensor] = []
@@ -91,7 +93,7 @@ class CompiledFunction:
         finally:
             self._is_learning = False
 
-    def _learn(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _learn(self, signature: Hashable, args: Args, kwargs: Kwargs) -> object:
         if not self._is_warm:
             return self._warm_up(args, kwargs)
         for pause in (self._pauses.get(signature), self._pauses.get(_EVERY_SIGNATURE)):
@@ -101,7 +103,7 @@ class CompiledFunction:
                 return self._function(*args, **kwargs)
         return self._record(signature, args, kwargs)
 
-    def _warm_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _warm_up(self, args: Args, kwargs: Kwargs) -> object:
         """The first call creates state, such as an optimizer's, and shows what code runs."""
         self._is_warm = True
         if self._usage is None:
@@ -109,7 +111,7 @@ class CompiledFunction:
         with self._usage.observing():
             return self._function(*args, **kwargs)
 
-    def _record(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _record(self, signature: Hashable, args: Args, kwargs: Kwargs) -> object:
         drafts = self._drafts.pop(signature, [])
         guards = [StateGuard(draft.watched) for draft in drafts]
         drafts = [draft for draft, guard in zip(drafts, guards, strict=True) if guard.holds()]
@@ -152,7 +154,7 @@ class CompiledFunction:
         session.end_step("a compiled function returned")
         return result
 
-    def _keep(self, signature: Any, draft: Recording, recording: Recording) -> None:
+    def _keep(self, signature: Hashable, draft: Recording, recording: Recording) -> None:
         # From one start, a step that sets the generator looks just like one that does not.
         same_start = bool(recording.stream_draws) and draft.stream_start == recording.stream_start
         try:
@@ -162,7 +164,7 @@ class CompiledFunction:
         others = self._replays.get(signature, [])[: _MAX_VARIANTS - 1]
         _remember(self._replays, signature, [replay, *others])
 
-    def _pause(self, signature: Any, reason: str) -> None:
+    def _pause(self, signature: Hashable, reason: str) -> None:
         """Recording costs more than a plain call, so leave it for a while."""
         length = 2 * self._pauses[signature].length if signature in self._pauses else _FIRST_PAUSE
         _remember(self._pauses, signature, _Pause(reason, length, calls_left=length))
@@ -176,7 +178,9 @@ class CompiledFunction:
             warnings.warn(message, UncapturedWarning, stacklevel=5)
 
 
-def _remember(table: collections.OrderedDict[Any, Any], key: Any, value: Any) -> None:
+def _remember(
+    table: collections.OrderedDict[Hashable, _Entry], key: Hashable, value: _Entry
+) -> None:
     table[key] = value
     table.move_to_end(key)
     if len(table) > _MAX_SIGNATURES:
@@ -206,6 +210,6 @@ def _compile_module(module: torch.nn.Module) -> torch.nn.Module:
         "__reduce_ex__": lambda self, protocol: (compile, (module,)),
         "__module__": type(module).__module__,
     }
-    twin: Any = object.__new__(type(type(module).__name__, (type(module),), members))
+    twin: torch.nn.Module = object.__new__(type(type(module).__name__, (type(module),), members))
     object.__setattr__(twin, "__dict__", vars(module))
     return twin

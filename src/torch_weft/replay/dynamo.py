@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
 
 import torch
 
@@ -20,11 +19,13 @@ from torch_weft.replay.compiled import CompiledFunction
 _ON_COMPILE = "torch.compile()"
 
 
-def weft_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
+def weft_backend(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[object], **_: object
+) -> object:
     return through_aot_autograd(_compile_aten_graph)(graph, example_inputs)
 
 
-def _compile_aten_graph(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+def _compile_aten_graph(graph: torch.fx.GraphModule, _: Sequence[object]) -> Callable[..., object]:
     # Work on other devices, and operators from outside ATen, may do what a replay would leave out.
     is_pure = _devices(graph) == {DEVICE_TYPE} and all(
         getattr(node.target, "namespace", "aten") in ("aten", "prims") for node in graph.graph.nodes

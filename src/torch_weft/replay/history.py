@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -25,7 +24,7 @@ class HistoryWatch:
                 hooks.enter_context(node.register_prehook(self._on_backward))
             yield
 
-    def _on_backward(self, _: Any) -> None:
+    def _on_backward(self, _: object) -> None:
         self._was_followed = True
 
     def check_sources(self) -> None:
@@ -48,7 +47,7 @@ class HistoryWatch:
         return tensor.detach()
 
 
-def _node_of(tensor: torch.Tensor) -> Any:
+def _node_of(tensor: torch.Tensor) -> object:
     """A view gets a new node whenever its base is written to, even without autograd."""
     base = base_of(tensor)
     return (tensor if base is None else base).grad_fn

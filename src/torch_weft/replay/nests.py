@@ -3,13 +3,15 @@
 import dataclasses
 import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.internals.torch_names import pytree
 
+# A nest less its tensors: TENSOR, an `Opaque`, or (type, context, *the forms of its children).
+Form = object
 TENSOR = "tensor"
 VALUE_TYPES = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum)
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -22,7 +24,7 @@ class Unreplayable(Exception):
 class Opaque:
     """An object in a form, compared by identity."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -42,11 +44,11 @@ class _Context(Opaque):
         return isinstance(other, _Context) and bool(other.value == self.value)
 
 
-def is_device_tensor(value: Any) -> bool:
+def is_device_tensor(value: Any) -> TypeGuard[torch.Tensor]:
     return type(value) in _PLAIN_TENSORS and value.device == DEVICE and not value.is_sparse
 
 
-def split(value: Any, tensors: list[torch.Tensor]) -> Any:
+def split(value: Any, tensors: list[torch.Tensor]) -> Form:
     """Append the weft tensors in `value` to `tensors`, and return its form."""
     kind = type(value)
     if kind is tuple or kind is list:
@@ -70,7 +72,7 @@ def split(value: Any, tensors: list[torch.Tensor]) -> Any:
     return Opaque(value)
 
 
-def join(form: Any, tensors: Iterator[torch.Tensor]) -> Any:
+def join(form: Any, tensors: Iterator[torch.Tensor]) -> object:
     """The inverse of `split`."""
     if form is TENSOR:
         return next(tensors)
@@ -93,7 +95,7 @@ def join(form: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return instance
 
 
-def objects_in(form: Any) -> Iterator[Any]:
+def objects_in(form: Any) -> Iterator[object]:
     if type(form) is Opaque:
         yield form.value
     elif form is not TENSOR:

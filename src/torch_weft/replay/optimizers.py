@@ -11,7 +11,7 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -28,9 +28,10 @@ from torch_weft.replay.nests import is_device_tensor
 from torch_weft.replay.state import Place, contents
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.session import session
+from torch_weft.types import Scalar
 
 # What a replay does on the host, in order; the result is the scalar of the node at the slot.
-Effect = tuple[int | None, Callable[[], Any]]
+Effect = tuple[int | None, Callable[[], Scalar]]
 
 
 class StepCounts:
@@ -64,7 +65,7 @@ _this_thread = _ThisThread()
 class OptimizerWatch:
     def __init__(self, lift_rates: bool) -> None:
         self.effects: list[Effect] = []
-        self.handled: set[Any] = set()  # the places that a replay need not guard
+        self.handled: set[Hashable] = set()  # the places that a replay need not guard
         self._has_lifted_rate = False  # during a step
         self._lift_rates = lift_rates
         self._undo = contextlib.ExitStack()
@@ -82,7 +83,7 @@ class OptimizerWatch:
     def has_lifted_rate_here(self) -> bool:
         return self._has_lifted_rate and _this_thread.watch is self
 
-    def on_schedule(self, scheduler: Any, *arguments: Any) -> None:
+    def on_schedule(self, scheduler: Any, *arguments: object) -> None:
         self.effects.append((None, functools.partial(scheduler.step, *arguments)))
 
     @registry.each_time(
@@ -116,11 +117,11 @@ class OptimizerWatch:
             self._undo.close()
         self._has_lifted_rate = False
 
-    def _swap(self, mapping: dict[str, Any], key: str, value: Any) -> None:
+    def _swap(self, mapping: dict[str, Any], key: str, value: object) -> None:
         self._undo.callback(mapping.__setitem__, key, mapping.get(key))
         mapping[key] = value
 
-    def _scalar(self, value: float, source: Callable[[], Any]) -> torch.Tensor:
+    def _scalar(self, value: float, source: Callable[[], Scalar]) -> torch.Tensor:
         tensor = torch.empty((), dtype=torch.float64, device=DEVICE).fill_(float(value))
         self.effects.append((cell_of(tensor).slot, source))
         return tensor
@@ -163,11 +164,11 @@ class OptimizerWatch:
 def _hook_optimizers() -> None:
     """For good: PyTorch's tables of hooks may not change while another thread is in a step."""
 
-    def before_step(optimizer: Optimizer, *_: Any) -> None:
+    def before_step(optimizer: Optimizer, *_: object) -> None:
         if _this_thread.watch is not None:
             _this_thread.watch.before_step(optimizer)
 
-    def after_step(*_: Any) -> None:
+    def after_step(*_: object) -> None:
         if _this_thread.watch is not None:
             _this_thread.watch.after_step()
 

@@ -2,8 +2,8 @@
 
 import gc
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.replay import products, state
 from torch_weft.replay.ambient import ambient_settings
 from torch_weft.replay.history import HistoryWatch
-from torch_weft.replay.nests import Unreplayable, is_device_tensor, join, objects_in, split
+from torch_weft.replay.nests import Form, Unreplayable, is_device_tensor, join, objects_in, split
 from torch_weft.replay.optimizers import OptimizerWatch
 from torch_weft.replay.recording import Recording, number_cells
 from torch_weft.replay.sources import Sources, cells_of
@@ -21,18 +21,19 @@ from torch_weft.replay.state import Seen
 from torch_weft.replay.usage import Usage
 from torch_weft.runtime.buffers import Buffer, allocate
 from torch_weft.runtime.session import session
+from torch_weft.types import Args, Kwargs
 
 
 class _Nest(NamedTuple):
-    form: Any
+    form: Form
     tensors: list[torch.Tensor]
 
     @classmethod
-    def of(cls, value: Any) -> "_Nest":
+    def of(cls, value: object) -> "_Nest":
         tensors: list[torch.Tensor] = []
         return cls(split(value, tensors), tensors)
 
-    def describes(self, value: Any) -> bool:
+    def describes(self, value: object) -> bool:
         now = _Nest.of(value)
         return now.form == self.form and all(map(operator.is_, now.tensors, self.tensors))
 
@@ -41,16 +42,16 @@ class Recorder:
     """One attempt. `result` is valid whether or not a recording comes of it."""
 
     def __init__(
-        self, function: Callable[..., Any], usage: Usage | None, variable_places: set[Any]
+        self, function: Callable[..., object], usage: Usage | None, variable_places: set[Hashable]
     ) -> None:
         self._function, self._usage, self._variable_places = function, usage, variable_places
         self._interruption: str | None = None
         self._must_retry = False
         self._optimizers = OptimizerWatch(lift_rates=usage is not None and not usage.reads_rates)
         self.saw_new_code = False  # if so, it may have read state that was not watched
-        self.result: Any = None
+        self.result: object = None
 
-    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    def record(self, args: Args, kwargs: Kwargs) -> Recording:
         try:
             self._begin(args, kwargs)
             with self._history.watching():
@@ -62,7 +63,7 @@ class Recorder:
         finally:
             session.end_capture(self._interrupt)
 
-    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin(self, args: Args, kwargs: Kwargs) -> None:
         try:
             with session.lock:
                 session.cut("a compiled function was called")
@@ -78,7 +79,7 @@ class Recorder:
             self._usage.reads_rates = self._must_retry = True
         session.end_capture(self._interrupt)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _prepare(self, args: Args, kwargs: Kwargs) -> None:
         self._arguments = _Nest.of((args, kwargs))
         self._tensors = list(self._arguments.tensors)
         seen, names = {}, None
@@ -119,7 +120,7 @@ class Recorder:
     def _storage_sizes(self) -> list[int]:
         return [cell.layout.nbytes for cell, _, _ in self._locations]
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _run(self, args: Args, kwargs: Kwargs) -> None:
         usage = self._usage
         if usage is None:
             self.result = self._function(*args, **kwargs)
@@ -135,7 +136,7 @@ class Recorder:
             raise Unreplayable("it draws random numbers on the host")
         self.saw_new_code = usage.size != size
 
-    def _conclude(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    def _conclude(self, args: Args, kwargs: Kwargs) -> Recording:
         tape, watched = self._tape, self._unchanged_places()
         self._refuse_other_changes(args, kwargs)
 
@@ -206,7 +207,7 @@ class Recorder:
             raise Incomplete(f"it rebinds {changed[0].label}")
         return watched
 
-    def _refuse_other_changes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _refuse_other_changes(self, args: Args, kwargs: Kwargs) -> None:
         if not self._arguments.describes((args, kwargs)):
             raise Unreplayable("it changes a container among its arguments")
         if not self._sources.have_same_attachments(self._tensors):
@@ -217,7 +218,7 @@ class Recorder:
             raise Unreplayable("it leaves the grad mode, autocast or a default changed")
         self._history.check_sources()
 
-    def _rebound_variables(self, made: list[torch.Tensor]) -> list[tuple[int, Any]]:
+    def _rebound_variables(self, made: list[torch.Tensor]) -> list[tuple[int, Form]]:
         rebound = []
         for number, (seen, nest) in enumerate(self._variables):
             now = seen.place.read(seen.place.owner, seen.place.key)

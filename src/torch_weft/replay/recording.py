@@ -3,19 +3,21 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Graph
 from torch_weft.graph.tape import Cell, Segment, Tape
 from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.replay.nests import Form
 from torch_weft.replay.optimizers import Effect
 from torch_weft.replay.products import Product
 from torch_weft.replay.sources import Sources
 from torch_weft.replay.state import Seen
 from torch_weft.runtime import launches
 from torch_weft.runtime.buffers import Buffer, allocate
+from torch_weft.types import Scalar
 
 
 @dataclass
@@ -23,11 +25,11 @@ class Recording:
     """Cells are numbered: the sources', then those that the step makes, then `other_cells`."""
 
     watched: list[Seen]  # places that must hold the same again
-    variables: list[tuple[Seen, Any]]  # places that may hold other tensors, and their forms
+    variables: list[tuple[Seen, Form]]  # places that may hold other tensors, and their forms
     fixed_tensors: list[torch.Tensor]
     sources: Sources
     graph: Graph
-    scalars: Sequence[Any]
+    scalars: Sequence[tuple[Scalar, ...]]
     sites: dict[int, str]
     inputs: list[int]  # the cell of each of the graph's inputs
     targets: list[int]  # and of each output
@@ -39,14 +41,14 @@ class Recording:
     stream_draws: dict[int, int]  # slot -> its position, relative to the start
     stream_advance: int
     products: list[Product]
-    result_form: Any
-    rebound: list[tuple[int, Any]]  # a variable's number, and the form of its new value
+    result_form: Form
+    rebound: list[tuple[int, Form]]  # a variable's number, and the form of its new value
     assigned: list[tuple[int, str, bool]]  # a source, "grad" or "data", and whether it is a tensor
 
     def starts_like(self, other: "Recording") -> bool:
         """Whether the two began with tensors of the same kinds, stored in the same way."""
 
-        def input_layouts(recording: Recording) -> dict[int, Any]:
+        def input_layouts(recording: Recording) -> dict[int, Layout]:
             slots = zip(recording.inputs, recording.graph.input_slots(), strict=True)
             return {cell: recording.graph.layout(slot) for cell, slot in slots}
 

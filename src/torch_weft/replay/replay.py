@@ -3,7 +3,6 @@
 import marshal
 import operator
 import weakref
-from typing import Any
 
 import torch
 
@@ -20,6 +19,7 @@ from torch_weft.replay.state import StateGuard, contents
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.programs import programs
 from torch_weft.runtime.session import session
+from torch_weft.types import Scalar
 
 MISS = object()
 _buffer_of = operator.attrgetter("buffer")
@@ -34,7 +34,7 @@ def changing_slots(recording: Recording) -> set[int]:
 def check_agreement(first: Recording, second: Recording) -> None:
     """Two runs from the same visible state must record the same, or something unseen is at work."""
 
-    def structure(recording: Recording) -> tuple[Any, ...]:
+    def structure(recording: Recording) -> tuple[object, ...]:
         r = recording
         return (r.graph, r.inputs, r.targets, r.products, r.rebound, r.assigned)
 
@@ -43,7 +43,7 @@ def check_agreement(first: Recording, second: Recording) -> None:
         kept = [s[:-1] if slot in changing else s for slot, s in enumerate(recording.scalars)]
         return marshal.dumps(kept, 2)
 
-    def is_same_cell(a: Any, b: Any) -> bool:
+    def is_same_cell(a: object, b: object) -> bool:
         if isinstance(a, Cell) and isinstance(b, Cell):
             with plain_kernels():
                 x, y = (cell.buffer.as_tensor() for cell in (a, b))
@@ -78,7 +78,7 @@ class Replay:
         self._layouts = [graph.layout(slot) for slot in graph.outputs]
         self._input_layouts = [graph.layout(slot) for slot in graph.input_slots()]
 
-    def run(self, arguments: list[torch.Tensor]) -> Any:
+    def run(self, arguments: list[torch.Tensor]) -> object:
         """The step's result, or MISS with nothing changed. Needs the lock and an empty tape."""
         recording = self._recording
         if not self.guard.holds() or not all(counts.are_intact() for counts in self._counts):
@@ -93,7 +93,7 @@ class Replay:
                 return MISS
         tensors += recording.fixed_tensors
         scalars = list(recording.scalars)
-        cells: Any = recording.sources.match(tensors, scalars)
+        cells = recording.sources.match(tensors, scalars)
         if cells is None:
             return MISS
         cells += [Cell(None) for _ in range(recording.new_cell_count)]  # type: ignore[arg-type]
@@ -113,7 +113,7 @@ class Replay:
         increment_versions([tensors[number] for number in recording.targets if number < count])
         return self._bind_products(tensors, cells)
 
-    def _add_other_cells(self, cells: list[Any]) -> bool:
+    def _add_other_cells(self, cells: list[Cell]) -> bool:
         taken = set(cells)
         for other in self._recording.other_cells:
             if isinstance(other, weakref.ref):
@@ -131,7 +131,7 @@ class Replay:
     def _donated_cells(self) -> list[int]:
         return [self._recording.inputs[index] for index in self._program.donated_inputs]
 
-    def _supply_scalars(self, scalars: list[Any]) -> None:
+    def _supply_scalars(self, scalars: list[tuple[Scalar, ...]]) -> None:
         recording = self._recording
         for slot, effect in recording.effects:
             value = effect()
@@ -142,7 +142,7 @@ class Replay:
             for slot, distance in recording.stream_draws.items():
                 scalars[slot] = (*scalars[slot][:-1], as_signed(start + distance))
 
-    def _bind_products(self, tensors: list[torch.Tensor], cells: list[Cell]) -> Any:
+    def _bind_products(self, tensors: list[torch.Tensor], cells: list[Cell]) -> object:
         recording = self._recording
         made = iter(products.build(recording.products, tensors, cells))
         result = join(recording.result_form, made)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from torch_weft.graph.layout import layout_of
-from torch_weft.graph.nodes import Builtin
+from torch_weft.graph.nodes import Builtin, Call
 from torch_weft.graph.tape import Cell, Segment
 from torch_weft.graph.views import read_call
 from torch_weft.internals.capture_names import tensor_checker
 from torch_weft.replay.nests import Unreplayable, is_device_tensor
 from torch_weft.replay.state import attachments, is_unchanged
+from torch_weft.types import Scalar
 
 _storage_of, _offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
 _cell_of, _layout_in, _grad_of = map(operator.attrgetter, ("weft_cell", "layout", "grad"))
@@ -23,7 +24,7 @@ def cells_of(tensors: Sequence[torch.Tensor]) -> list[Cell]:
     return list(map(_cell_of, map(_storage_of, tensors)))
 
 
-def _sharing(objects: Sequence[Any]) -> list[int]:
+def _sharing(objects: Sequence[object]) -> list[int]:
     """For each object, the last position at which it stands."""
     ids = list(map(id, objects))
     return list(map(dict(zip(ids, range(len(ids)), strict=True)).__getitem__, ids))
@@ -55,9 +56,9 @@ class Sources:
         self._shared_cells, self._shared_tensors = _sharing(cells), _sharing(tensors)
         self._has_aliases = len(set(cells)) < len(cells)
         self._slides: list[tuple[list[int], list[int]]] = []  # tensors, and the nodes reading them
-        self._calls: Sequence[Any] = ()
+        self._calls: Sequence[Call] = ()
 
-    def _attachments(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+    def _attachments(self, tensors: list[torch.Tensor]) -> tuple[object, ...]:
         if self._names is None:
             return ()
         return tuple([attachments(t, self._names) for t in tensors[: self.variable_count]])
@@ -66,7 +67,7 @@ class Sources:
         return is_unchanged(self._attached, self._attachments(tensors))
 
     def resembles(self, other: "Sources") -> bool:
-        def traits(sources: Sources) -> tuple[Any, ...]:
+        def traits(sources: Sources) -> tuple[object, ...]:
             return (sources.leaves, sources._has_grad, sources._layouts, sources._shared_cells)
 
         return traits(self) == traits(other) and is_unchanged(self._attached, other._attached)
@@ -111,7 +112,9 @@ class Sources:
     def sliding_slots(self) -> list[int]:
         return [slot for _, slots in self._slides for slot in slots]
 
-    def match(self, tensors: list[torch.Tensor], scalars: list[Any]) -> list[Cell] | None:
+    def match(
+        self, tensors: list[torch.Tensor], scalars: list[tuple[Scalar, ...]]
+    ) -> list[Cell] | None:
         """The cells of `tensors` if they fit. Appends the gradients, and sets the view offsets."""
         if self.leaves:
             leaves = list(map(tensors.__getitem__, self.leaves))
@@ -135,7 +138,7 @@ class Sources:
         offsets = list(map(_offset_of, tensors))
         return cells if offsets == self._offsets or self._slide(offsets, scalars) else None
 
-    def _slide(self, offsets: list[Any], scalars: list[Any]) -> bool:
+    def _slide(self, offsets: list[Any], scalars: list[tuple[Scalar, ...]]) -> bool:
         for members, slots in self._slides:
             shift = offsets[members[0]] - self._offsets[members[0]]
             for index in members:

@@ -8,7 +8,7 @@ import operator
 import random
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sized
 from types import (
     CellType,
     FunctionType,
@@ -36,12 +36,12 @@ _PLAIN_HOLDERS = (SimpleNamespace, argparse.Namespace, collections.UserDict, thr
 class Place(NamedTuple):
     """`read(owner, key)` gives what the place holds now."""
 
-    read: Callable[[Any, Any], Any]
+    read: Callable[..., object]
     owner: Any
-    key: Any
+    key: object
 
     @property
-    def identity(self) -> tuple[Any, ...]:
+    def identity(self) -> Hashable:
         return (
             self.read,
             id(self.owner),
@@ -49,26 +49,29 @@ class Place(NamedTuple):
         )
 
     @property
-    def writer(self) -> Callable[[Any, Any, Any], None] | None:
-        writers: dict[Any, Any] = {operator.getitem: operator.setitem, getattr: setattr}
+    def writer(self) -> Callable[..., None] | None:
+        writers: dict[object, Callable[..., None]] = {
+            operator.getitem: operator.setitem,
+            getattr: setattr,
+        }
         return writers.get(self.read)
 
 
 class Seen(NamedTuple):
     place: Place
-    value: Any
+    value: object
     label: str
 
 
-def length(container: Any, _: None) -> int:
+def length(container: Sized, _: None) -> int:
     return len(container)
 
 
-def _members(container: Any, _: None) -> frozenset[Any]:
+def _members(container: Iterable[object], _: None) -> frozenset[object]:
     return frozenset(container)
 
 
-def contents(array: Any, _: None) -> Any:
+def contents(array: Any, _: None) -> object:
     """Of a NumPy array or a CPU tensor."""
     is_tensor = isinstance(array, torch.Tensor)
     sample = array.reshape(-1)[:: 1 + array.nbytes // MAX_ARRAY_BYTES]
@@ -78,27 +81,26 @@ def contents(array: Any, _: None) -> Any:
     return tuple(array.shape), array.dtype, is_tensor and version_of(array), sample.tobytes()
 
 
-def _generator_state(generator: Any, _: None) -> str:
+def _generator_state(
+    generator: random.Random | np.random.Generator | np.random.RandomState, _: None
+) -> str:
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
-    is_legacy = isinstance(generator, np.random.RandomState)
-    return repr(
-        [np.asarray(x).tobytes() for x in generator.get_state()]
-        if is_legacy
-        else generator.getstate()
-    )
+    if isinstance(generator, np.random.RandomState):
+        return repr([np.asarray(x).tobytes() for x in generator.get_state()])
+    return repr(generator.getstate())
 
 
-def attachments(tensor: torch.Tensor, names: Container[str]) -> tuple[Any, ...]:
+def attachments(tensor: torch.Tensor, names: Container[str]) -> tuple[object, ...]:
     """The tensor's hooks, and those of its attributes that are in `names`."""
-    found: list[Any] = [item for item in vars(tensor).items() if item[0] in names]
+    found: list[object] = [item for item in vars(tensor).items() if item[0] in names]
     for kind in TENSOR_HOOKS:
         if hooks := getattr(tensor, kind):
             found += [(kind, hook) for hook in hooks.values()]
     return tuple(found)
 
 
-def host_randomness() -> Any:
+def host_randomness() -> object:
     """The state of the generators that live on the host, whose draws cannot be replayed."""
     legacy: Any = np.random.get_state()
     _, words, position, *_ = legacy
@@ -118,10 +120,10 @@ def is_unchanged(before: Any, now: Any) -> bool:
 
 
 def snapshot(
-    roots: Iterable[tuple[str, Any]], usage: Usage, stop_at: frozenset[Any] = frozenset()
-) -> dict[Any, Seen]:
+    roots: Iterable[tuple[str, object]], usage: Usage, stop_at: frozenset[Hashable] = frozenset()
+) -> dict[Hashable, Seen]:
     """Every place in reach, by identity. What the places in `stop_at` hold is not entered."""
-    seen: dict[Any, Seen] = {}
+    seen: dict[Hashable, Seen] = {}
     entered: set[int] = set()
     queue = collections.deque((label, _holding(root)) for label, root in roots)
     for namespace, names in usage.globals.values():
@@ -185,18 +187,18 @@ def _places_in(value: Any, label: str, usage: Usage) -> Iterator[tuple[str, Plac
     yield from _named_places(value, label, usage)
 
 
-def _holding(value: Any) -> Place:
+def _holding(value: object) -> Place:
     """A place that cannot change: it only leads on to `value`."""
     return Place(operator.getitem, (value,), 0)
 
 
-def _keys(container: Any, label: str) -> Iterator[tuple[str, Place]]:
+def _keys(container: Collection[object], label: str) -> Iterator[tuple[str, Place]]:
     if len(container) <= MAX_ITEMS:
         objects = (key for key in list(container) if not isinstance(key, _NUMBERS))
         yield from ((f"a member of {label}", _holding(key)) for key in objects)
 
 
-def _items(container: Any, label: str) -> Iterator[tuple[str, Place]]:
+def _items(container: Collection[object], label: str) -> Iterator[tuple[str, Place]]:
     yield f"the length of {label}", Place(length, container, None)
     if len(container) <= MAX_ITEMS:
         for key in list(container) if isinstance(container, dict) else range(len(container)):
@@ -206,16 +208,16 @@ def _items(container: Any, label: str) -> Iterator[tuple[str, Place]]:
         yield from _keys(container, label)
 
 
-def _attributes(owner: Any, label: str, names: Iterable[str]) -> Iterator[tuple[str, Place]]:
+def _attributes(owner: object, label: str, names: Iterable[str]) -> Iterator[tuple[str, Place]]:
     return ((f"{label}.{name}", Place(getattr, owner, name)) for name in names)
 
 
-def _mentioned(namespace: Any, label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
+def _mentioned(namespace: Iterable[str], label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
     names = (name for name in list(namespace) if name in usage.attributes)
     return ((f"{label}.{name}", Place(operator.getitem, namespace, name)) for name in names)
 
 
-def _named_places(value: Any, label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
+def _named_places(value: object, label: str, usage: Usage) -> Iterator[tuple[str, Place]]:
     """The attributes that the step's code mentions."""
     kind = type(value)
     if isinstance(value, ModuleType | type | FunctionType):

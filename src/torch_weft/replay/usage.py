@@ -4,9 +4,8 @@ import contextlib
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -20,7 +19,7 @@ _RATE_READERS = frozenset({"param_groups", "get_last_lr", "_last_lr"})
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
-def is_infrastructure(module_name: Any, path: str | None = None) -> bool:
+def is_infrastructure(module_name: str, path: str | None = None) -> bool:
     """Libraries whose own globals and classes do not change what a step computes."""
     package = str(module_name).partition(".")[0]
     if package in sys.stdlib_module_names:  # a user's `code.py` or `test/` may have such a name
@@ -37,9 +36,9 @@ class Usage:
         # Every name that the code which ran has or mentions.
         self.attributes: set[str] = {"forward", "__call__"}
         self.user_names: set[str] = set()  # likewise, outside PyTorch
-        self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self.globals: dict[int, tuple[dict[str, object], set[str]]] = {}
         self.reads_rates = False  # if so, a learning rate is a constant of the recording
-        self.on_schedule: Any = None  # called with each scheduler that steps
+        self.on_schedule: Callable[..., None] | None = None  # told of each scheduler's step
 
     @property
     def size(self) -> int:
@@ -59,7 +58,7 @@ class Usage:
         finally:
             sys.settrace(previous)
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
         if code.co_name == "step" and self.on_schedule and _is_outermost_schedule(frame):
             self.on_schedule(*(frame.f_locals[n] for n in code.co_varnames[: code.co_argcount]))
@@ -67,7 +66,7 @@ class Usage:
             self.code.add(code)
             self._add(code, frame.f_globals)
 
-    def _add(self, code: CodeType, namespace: dict[str, Any]) -> None:
+    def _add(self, code: CodeType, namespace: dict[str, object]) -> None:
         module = str(namespace.get("__name__"))
         is_user = not is_infrastructure(module, code.co_filename)
         if not is_user and not module.startswith("torch."):

@@ -1,6 +1,6 @@
 """Errors that surface after the call that caused them has returned.
 
-A fault belongs to the thread that issued the operator, whose next host read raises it. Any other
+A fault belongs to the thread that issued the operator, whose next host read raises it. Another
 thread meets it only by reading a value that depends on it.
 """
 

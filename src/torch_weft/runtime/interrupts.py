@@ -15,6 +15,7 @@ from typing import NamedTuple
 Handler = Callable[[int, FrameType | None], object]
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
+_send_to_main_thread: Callable[..., None] = _thread.interrupt_main
 _unsafe_places: list[Callable[[], bool]] = []
 
 
@@ -36,7 +37,7 @@ class _Deferring(NamedTuple):
         if _is_unsafe(frame):
             # No code of ours runs where such a place ends, so the signal is sent again. Sent from
             # this thread, it would arrive before this call returns.
-            _thread.start_new_thread(_thread.interrupt_main, (number,))
+            _thread.start_new_thread(_send_to_main_thread, (number,))
         elif _blocks.depth:
             _blocks.held[number] = self, frame
         else:

@@ -4,7 +4,7 @@ import atexit
 import collections
 import operator
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ from torch_weft.runtime.threads import Issuer, this_thread
 
 class Launch(NamedTuple):
     program: Program
-    status: jax.Array  # the program's last output: ready when it has finished
+    status: Any  # the program's last output: ready when it has finished
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     sites: Mapping[int, str]

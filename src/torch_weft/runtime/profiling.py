@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from torch_weft.graph.interning import InternTable
 from torch_weft.graph.nodes import Builtin, Call, Node
@@ -14,7 +13,7 @@ from torch_weft.runtime.options import options
 _located_calls: InternTable[Call] = InternTable(capacity=8192)
 
 
-def span(name: str) -> AbstractContextManager[Any]:
+def span(name: str) -> AbstractContextManager[object]:
     """A range in `torch.profiler`'s trace. Without a profiler it does nothing."""
     return fast_record_function(name)
 
