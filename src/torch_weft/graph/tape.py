@@ -11,6 +11,8 @@ from torch_weft.graph.nodes import Builtin, Call, Graph, Node, builtin_call
 from torch_weft.graph.views import check_bounds, read_call, write_call
 from torch_weft.types import Scalar
 
+_READ_VIEW = Builtin.READ_VIEW  # looking up an enum's member costs more than comparing with it
+
 
 class Value(Protocol):
     """What a tape knows of the runtime's buffers."""
@@ -157,7 +159,7 @@ class Tape:
             return False
         nodes = self.nodes
         for operand in operands:
-            if nodes[operand][0].op is Builtin.READ_VIEW:
+            if nodes[operand][0].op is _READ_VIEW:
                 return False
         nodes.append((call, tuple(operands), tuple(scalars)))
         cell.slot, cell.buffer = len(nodes) - 1, None
