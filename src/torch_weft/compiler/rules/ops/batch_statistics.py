@@ -23,6 +23,14 @@ def _per_channel(x: Tensor, vector: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of the distances from a rough mean is its error."""
+    x = _widen(x)
+    rough = x.mean(_other_dims(x))
+    variance, error = torch.var_mean(x - _per_channel(x, rough), _other_dims(x), correction=0)
+    return rough + error.nan_to_num(0, 0, 0), variance
+
+
 def _update(running: Any, mean: Tensor, variance: Tensor, count: Any, momentum: float) -> None:
     for old, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
         if old is not None:
@@ -31,7 +39,7 @@ def _update(running: Any, mean: Tensor, variance: Tensor, count: Any, momentum: 
 
 @composite(aten.batch_norm_stats.default, probe=False)
 def statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_widen(x), _other_dims(x), correction=0)
+    mean, variance = _moments(x)
     return mean, (variance + eps).rsqrt()
 
 
@@ -39,7 +47,7 @@ def statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 def update_statistics(
     x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
 ) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_widen(x), _other_dims(x), correction=0)
+    mean, variance = _moments(x)
     _update((running_mean, running_var), mean, variance, x.numel() // x.shape[1], momentum)
     dtype = (x if running_mean is None else running_mean).dtype
     return mean.to(dtype), variance.to(dtype)
@@ -54,8 +62,10 @@ def gather_statistics(x: Tensor, means: Tensor, scales: Tensor, *rest: Any) -> A
         counts = means.new_full((len(means),), counts)
     counts = counts.to(means.dtype)[:, None]
     count = counts.sum()
-    mean = (means * counts).sum(0) / count
-    spreads = scales.pow(-2) - eps + (means - mean).square()
+    rough = (means * counts).sum(0) / count
+    error = ((means - rough) * counts).sum(0) / count
+    mean = rough + error
+    spreads = (scales.pow(-2) - eps).clamp_min(0) + (means - rough - error).square()
     variance = torch.where(counts > 0, spreads * counts, 0).sum(0) / count
     _update(running, mean, variance, count, momentum)
     return mean, (variance + eps).rsqrt()

@@ -10,13 +10,9 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.dtypes import Array, Number, widen
+from torch_weft.compiler.rules.moments import moments
 from torch_weft.compiler.rules.table import aten, composite, rule
 from torch_weft.internals.memory_formats import suggest_memory_format
-
-
-def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    mean = x.mean(axes, keepdims=True)
-    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -54,10 +50,13 @@ def _infer_layer_norm_backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) 
 def layer_norm(
     x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: Number
 ) -> tuple[Array, Array, Array]:
-    x = widen(x)
-    mean, variance = _moments(x, range(x.ndim - len(shape), x.ndim))
+    outer = x.shape[: x.ndim - len(shape)]
+    # Over several axes at once, XLA's own sums add tens of thousands of terms one after another.
+    mean, variance, deviations = moments(widen(x).reshape(*outer, math.prod(shape)), [-1])
     scale = lax.rsqrt(variance + eps)
-    return _affine((x - mean) * scale, weight, bias), mean, scale
+    result = _affine((deviations * scale).reshape(x.shape), weight, bias)
+    kept = (*outer, *[1] * len(shape))
+    return result, mean.reshape(kept), scale.reshape(kept)
 
 
 @rule(aten.native_layer_norm_backward, infer=_infer_layer_norm_backward)
@@ -181,8 +180,8 @@ def batch_norm(
     x = _channels_last(x)
     running = [v for v in (running_mean, running_var) if v is not None]
     if training:
-        mean, variance = _moments(x, range(x.ndim - 1))
         count = math.prod(x.shape[:-1])
+        mean, variance, deviations = moments(x.reshape(count, x.shape[-1]), [0])
         unbiased = variance * count / (count - 1)
         running = [
             momentum * new.ravel() + (1 - momentum) * widen(old)
@@ -191,9 +190,10 @@ def batch_norm(
         ]
     else:
         mean, variance = _flat(running_mean, running_var)
+        deviations = x - mean
     scale = lax.rsqrt(variance + eps)
-    result = jnp.moveaxis(_affine((x - mean) * scale, *_flat(weight, bias)), -1, 1)
-    return [result, mean.ravel(), scale.ravel(), *running]
+    result = _affine(deviations * scale, *_flat(weight, bias)).reshape(x.shape)
+    return [jnp.moveaxis(result, -1, 1), mean.ravel(), scale.ravel(), *running]
 
 
 @rule(
