@@ -15,16 +15,14 @@ from torch_weft.compiler.rules.dtypes import (
     is_complex,
     is_constant,
     is_inexact,
+    opaque,
     result_type,
     widen,
 )
 from torch_weft.compiler.rules.elementwise import computation_dtype, divide, elementwise
 from torch_weft.compiler.rules.table import ALL, aten, composite, rule
 
-elementwise(aten.mul)(jnp.multiply)
-elementwise(aten.div.Tensor, aten.div.Scalar)(divide)
 elementwise(aten.neg)(jnp.negative)
-elementwise(aten.abs)(jnp.abs)
 elementwise(aten.reciprocal)(jnp.reciprocal)
 elementwise(aten.maximum)(jnp.maximum)
 elementwise(aten.minimum)(jnp.minimum)
@@ -39,13 +37,44 @@ elementwise(aten.clamp_min)(jnp.maximum)
 elementwise(aten.clamp_max)(jnp.minimum)
 
 
+def _unsigned(x: Array) -> Array:
+    """XLA assumes that a signed square or absolute value never wraps (openxla/xla#41784)."""
+    return x.astype(f"u{x.dtype.name}")
+
+
+def _by_parts(x: Array) -> Array:
+    """Hides how a complex number was made: XLA would turn `(1 - z) + 1e-8` into `1 - z`."""
+    return lax.complex(opaque(x.real), opaque(x.imag)) if is_complex(x.dtype) else x
+
+
+@elementwise(aten.mul)
+def multiply(x: Array, y: Array) -> Array:
+    if x.dtype.kind == "i" and x.shape == y.shape:
+        return (_unsigned(x) * _unsigned(y)).astype(x.dtype)
+    return _by_parts(x) * _by_parts(y)
+
+
+@elementwise(aten.div.Tensor, aten.div.Scalar)
+def true_divide(x: Array, y: Array) -> Array:
+    if is_complex(x.dtype):  # as in `divide`, so that XLA takes no reciprocal of a constant
+        return _by_parts(x) / jnp.where(jnp.isnan(x), x, y)
+    return divide(x, y)
+
+
+@elementwise(aten.abs)
+def absolute(x: Array) -> Array:
+    if x.dtype.kind == "i":
+        return jnp.where(x < 0, -_unsigned(x), _unsigned(x)).astype(x.dtype)
+    return jnp.abs(x)
+
+
 def scaled(x: Array, factor: Number) -> Array:
     return x if is_constant(factor) and factor == 1 else x * cast(factor, x.dtype)
 
 
 def _with_alpha(x: Any, y: Any, alpha: Number, out: Any) -> tuple[Array, Array]:
     dtype = computation_dtype(out, x, y)
-    return cast(x, dtype), scaled(cast(y, dtype), alpha)
+    return _by_parts(cast(x, dtype)), scaled(_by_parts(cast(y, dtype)), alpha)
 
 
 @rule(aten.add, varying=(ALL,))
@@ -151,13 +180,23 @@ def ldexp(x: Any, exponent: Any, *, out: Any) -> Array:
     return jnp.ldexp(x, jnp.clip(cast(exponent, np.int64), -4096, 4096))
 
 
-elementwise(aten.gcd)(jnp.gcd)
+@elementwise(aten.gcd)
+def gcd(x: Array, y: Array) -> Array:
+    """Euclid's algorithm, in the CPU's steps. `jnp.gcd` never ends for the lowest integer."""
+
+    def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, b = pair
+        return jnp.where(a != 0, lax.rem(b, a), a), jnp.where(a != 0, a, b)
+
+    x, y = jnp.broadcast_arrays(absolute(x), absolute(y))
+    return lax.while_loop(lambda pair: pair[0].any(), step, (x, y))[1]
 
 
 @elementwise(aten.lcm)
 def lcm(x: Array, y: Array) -> Array:
     x, y = (cast(v, np.promote_types(v.dtype, np.int32)) for v in (x, y))  # as C++ promotes
-    return jnp.abs(x // jnp.maximum(jnp.gcd(x, y), 1) * y)
+    common = gcd(x, y)
+    return absolute(x // jnp.where(common == 0, 1, common) * y)
 
 
 def _require_divisor(x: Array, y: Array) -> None:
@@ -218,7 +257,8 @@ def power(base: Any, exponent: Any, *, out: Any) -> Array:
         return result
     base = cast(base, np.uint8) if dtype == np.bool_ else base
     if is_constant(exponent) and exponent >= 0:
-        return lax.integer_pow(base, int(exponent))
+        wrapping = _unsigned(base) if dtype.kind == "i" else base
+        return lax.integer_pow(wrapping, int(exponent)).astype(base.dtype)
     return _integer_power(*jnp.broadcast_arrays(base, cast(exponent, base.dtype)))
 
 

@@ -8,6 +8,7 @@ from jax import lax
 
 from torch_weft.compiler.rules.dtypes import Array, is_complex
 from torch_weft.compiler.rules.elementwise import elementwise
+from torch_weft.compiler.rules.ops.transcendental import atan2
 from torch_weft.compiler.rules.table import aten, composite, rule
 
 elementwise(aten._conj_physical)(jnp.conj)
@@ -37,5 +38,5 @@ def polar(radius: Array, angle: Array) -> Array:
 @elementwise(aten.angle)
 def angle(x: Array) -> Array:
     if is_complex(x.dtype):
-        return lax.atan2(x.imag, x.real)
+        return atan2(x.imag, x.real)
     return jnp.where(jnp.isnan(x), x, jnp.where(x < 0, math.pi, 0))

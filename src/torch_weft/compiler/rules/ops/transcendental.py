@@ -3,12 +3,24 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from torch_weft.compiler.rules.dtypes import Array, is_complex
 from torch_weft.compiler.rules.elementwise import divide, elementwise
 from torch_weft.compiler.rules.table import aten
+
+# jax-ml/jax#29537: the float32 `exp` of what LLVM can prove to be NaN is an arbitrary number.
+EXP_LOSES_NAN = jax.__version_info__ < (0, 12)
+
+
+def keeping_nan(x: Array, result: Array) -> Array:
+    """`result`, which is computed from an exponential of `x`."""
+    if EXP_LOSES_NAN and x.dtype == np.float32:
+        return jnp.where(jnp.isnan(x), x, result)
+    return result
 
 
 def _with_signed_cut(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -25,21 +37,62 @@ def _with_signed_cut(function: Callable[[Array], Array]) -> Callable[[Array], Ar
 
 elementwise(aten.sqrt)(_with_signed_cut(lax.sqrt))
 elementwise(aten.rsqrt)(lax.rsqrt)
-elementwise(aten.exp)(lax.exp)
 elementwise(aten.expm1)(lax.expm1)
-elementwise(aten.log)(lax.log)
-elementwise(aten.log1p)(lax.log1p)
 elementwise(aten.sin)(lax.sin)
 elementwise(aten.cos)(lax.cos)
 elementwise(aten.tan)(lax.tan)
 elementwise(aten.tanh)(lax.tanh)
 elementwise(aten.asin)(_with_signed_cut(lax.asin))
 elementwise(aten.acos)(_with_signed_cut(lax.acos))
-elementwise(aten.atan)(lax.atan)
 elementwise(aten.acosh)(_with_signed_cut(lax.acosh))
-elementwise(aten.atanh)(lax.atanh)
 elementwise(aten.hypot)(jnp.hypot)
-elementwise(aten.atan2)(jnp.arctan2)
+
+
+@elementwise(aten.exp)
+def exp(x: Array) -> Array:
+    return keeping_nan(x, lax.exp(x))
+
+
+@elementwise(aten.atan2)
+def atan2(y: Array, x: Array) -> Array:
+    """XLA folds the angle of a constant origin to NaN (openxla/xla#44705).
+
+    Its complex logarithms, and the functions made of them, inherit that at their poles.
+    """
+    at_origin = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, jnp.zeros_like(x)), y)
+    return jnp.where((x == 0) & (y == 0), at_origin, jnp.arctan2(y, x))
+
+
+@elementwise(aten.log)
+def log(x: Array) -> Array:
+    if is_complex(x.dtype):
+        return lax.complex(lax.log(x).real, atan2(x.imag, x.real))
+    return lax.log(x)
+
+
+@elementwise(aten.log1p)
+def log1p(x: Array) -> Array:
+    if is_complex(x.dtype):
+        return lax.complex(lax.log1p(x).real, atan2(x.imag, x.real + 1))
+    if x.dtype == np.float64:  # XLA's loses seven bits near -0.41 (jax-ml/jax#39707)
+        return jnp.where(x < -0.25, lax.log(1 + x), lax.log1p(x))
+    return lax.log1p(x)
+
+
+@elementwise(aten.atanh)
+def atanh(x: Array) -> Array:
+    if not is_complex(x.dtype):
+        return (log1p(x) - log1p(-x)) / 2
+    is_pole = (jnp.abs(x.real) == 1) & (x.imag == 0)
+    return jnp.where(is_pole, lax.complex(x.real * math.inf, x.imag), lax.atanh(x))
+
+
+@elementwise(aten.atan)
+def atan(x: Array) -> Array:
+    if not is_complex(x.dtype):
+        return lax.atan(x)
+    is_pole = (x.real == 0) & (jnp.abs(x.imag) == 1)
+    return jnp.where(is_pole, lax.complex(x.real, x.imag * math.inf), lax.atan(x))
 
 
 @elementwise(aten.asinh)
@@ -56,7 +109,7 @@ def _hyperbolic(x: Array, near_zero: Array, sign: Array | int) -> Array:
     if is_complex(x.dtype):
         return near_zero
     root = lax.exp(jnp.abs(x) / 2)
-    return jnp.where(jnp.abs(x) > 20, sign * (root / 2) * root, near_zero)
+    return jnp.where(jnp.abs(x) > 20, sign * (root / 2) * root, keeping_nan(x, near_zero))
 
 
 @elementwise(aten.sinh)
@@ -79,7 +132,7 @@ def _logarithm(x: Array, base: int) -> Array:
     """Exact at the powers of `base`, since programs take its floor or ceiling."""
     estimate = lax.log(x) / math.log(base)
     if is_complex(x.dtype):
-        return lax.complex(_logarithm(jnp.abs(x), base), jnp.angle(x) / math.log(base))
+        return lax.complex(_logarithm(jnp.abs(x), base), atan2(x.imag, x.real) / math.log(base))
     whole = jnp.round(estimate)
     refined = whole + lax.log(divide(x, jnp.power(base, whole))) / math.log(base)
     return jnp.where(jnp.isfinite(refined), refined, estimate)
@@ -100,7 +153,7 @@ def logaddexp(x: Array, y: Array) -> Array:
     x_is_larger = (x.real > y.real) | jnp.isnan(x)
     high, low = jnp.where(x_is_larger, x, y), jnp.where(x_is_larger, y, x)
     are_same_infinity = jnp.isinf(high.real) & (high.real == low.real)
-    return jnp.where(are_same_infinity, high, high + lax.log1p(lax.exp(low - high)))
+    return jnp.where(are_same_infinity, high, high + lax.log1p(exp(low - high)))
 
 
 elementwise(aten.logaddexp2)(jnp.logaddexp2)
@@ -122,7 +175,7 @@ def xlogy(x: Array, y: Array) -> Array:
 
 @elementwise(aten.special_xlog1py)
 def xlog1py(x: Array, y: Array) -> Array:
-    return _times_logarithm(x, y, lax.log1p(y))
+    return _times_logarithm(x, y, log1p(y))
 
 
 @elementwise(aten.special_entr)
