@@ -1,0 +1,1 @@
+"""A fuzzer for the hot path: random chains of operators, compiled as users get them."""
