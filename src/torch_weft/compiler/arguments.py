@@ -31,6 +31,13 @@ class ScalarInputs(NamedTuple):
         ]
         return cls(*(tuple(s for s in found if s.kind is kind) for kind in _PACKED_DTYPES))
 
+    def among_constants(self, scalars: Sequence[Sequence[Scalar]]) -> Constants:
+        """The inverse of `among`."""
+        constants: list[list[Scalar | type]] = [list(numbers) for numbers in scalars]
+        for slot, position, kind in (*self.floats, *self.ints):
+            constants[slot][position] = kind
+        return constants
+
     def types(self) -> list[ArrayType]:
         return [ArrayType((len(group),), _PACKED_DTYPES[group[0].kind]) for group in self if group]
 

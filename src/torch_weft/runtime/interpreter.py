@@ -5,7 +5,7 @@ It never writes to the graph's inputs, so an interrupted run can start again.
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,17 +20,23 @@ from torch_weft.runtime import faults, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer, allocate, view_of
 from torch_weft.runtime.metrics import counters
+from torch_weft.runtime.options import options
 from torch_weft.runtime.programs import programs
 
 Results = list[Buffer | None]
 
 
-def interpret(segment: Segment, with_torch: bool) -> list[Buffer]:
+def interpret(
+    segment: Segment, with_torch: bool, disturb: Callable[[Buffer], Buffer] | None = None
+) -> list[Buffer]:
+    """`disturb` replaces each operand of each operator."""
     graph = segment.graph
     values = dict(zip(graph.input_slots(), segment.inputs, strict=True))
     for slot, dead, reusable in _schedule(graph):
         call, scalars, site = graph.calls[slot], segment.scalars[slot], segment.sites.get(slot)
         operands = [values[operand] for operand in graph.operands[slot]]
+        if disturb and type(call.op) is not Builtin:
+            operands = list(map(disturb, operands))
         use_torch = with_torch and has_torch_kernel(call.op)
         if use_torch and launches.in_flight:
             launches.settle()
@@ -164,6 +170,8 @@ def _run_builtin(call: Call, tensors: list[torch.Tensor], scalars: Sequence[Scal
         view.copy_(new)
         return Buffer(layout, tensor=tensors[0])
     result = allocate(layout)
+    if options.verify:  # as a program has the memory that nothing has written
+        result.zero_()
     if call.op is Builtin.BITCAST:
         kept = row_major((min(layout.nbytes, call.inputs[0].nbytes),), torch.uint8)
         view_of(result, kept, 0).copy_(view_of(tensors[0], kept, 0))

@@ -1,5 +1,6 @@
 """A compiled graph, with what a launch needs to know about it."""
 
+import enum
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,19 @@ from torch_weft.compiler.emit import CheckSite
 from torch_weft.graph.nodes import Graph
 
 
-@dataclass(frozen=True, eq=False)
+class Verdict(enum.Enum):
+    """Of `verify=True`."""
+
+    UNTRIED, RIGHT, WRONG = range(3)
+
+
+@dataclass(eq=False)
 class Program:
     graph: Graph
     scalar_inputs: ScalarInputs
     executable: Any  # JAX's, or a placement's wrapper around it
     checks: list[CheckSite]
+    verdict: Verdict = Verdict.UNTRIED
 
     @functools.cached_property
     def donated_inputs(self) -> list[int]:

@@ -95,6 +95,10 @@ class ProgramStore:
         """Every scalar is an input, so that one program serves every node with this call."""
         return self._of_nodes(call, current_target())
 
+    def one_off(self, graph: Graph, constants: Constants) -> Program:
+        """A program that is not kept in memory."""
+        return self._make(graph, constants, current_target())[0]
+
     def clear(self) -> None:
         """Forget every graph. The programs of single nodes have no history, and stay."""
         self._compiled.clear()

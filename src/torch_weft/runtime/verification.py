@@ -1,0 +1,147 @@
+"""`verify=True`: compares a program's first run with the interpreter's."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from torch_weft.graph.nodes import Builtin, Graph
+from torch_weft.graph.tape import Segment
+from torch_weft.runtime import faults, launches
+from torch_weft.runtime.backend import backend, uses_torch_kernels
+from torch_weft.runtime.buffers import Buffer, allocate
+from torch_weft.runtime.interpreter import interpret
+from torch_weft.runtime.metrics import counters
+from torch_weft.runtime.program import Program, Verdict
+from torch_weft.runtime.programs import programs
+from torch_weft.runtime.ranks import members_of
+from torch_weft.runtime.rounding import Distance, nudged, relative_errors
+from torch_weft.runtime.threads import this_thread
+
+_NUDGED_RUNS = 8  # at most: they stop once they have explained every difference
+
+
+class VerificationError(RuntimeError):
+    """Under `verify=True`, a compiled program and the interpreter disagree."""
+
+
+def can_verify(graph: Graph) -> bool:
+    """A collective cannot run twice, and on a mesh the interpreter is no second opinion."""
+    return not backend().mesh and not any(map(members_of, graph.calls))
+
+
+def first_run(segment: Segment, program: Program) -> list[Buffer]:
+    """The program's outputs if they are right; else the interpreter's, and an error is due."""
+    launches.settle()
+    expected = _interpret(segment)
+    if any(buffer.fault for buffer in (*segment.inputs, *expected)):
+        return expected
+    found = _run(segment, program)
+    counters.executions += 1
+    wrong = _first_wrong_output(segment, found, expected)
+    program.verdict = Verdict.RIGHT if wrong is None else Verdict.WRONG
+    if wrong is None:
+        return found
+    slot, difference = _first_wrong_node(segment, program, segment.graph.outputs[wrong])
+    calls = segment.graph.calls
+    site = next((call.site for call in (*calls[slot::-1], *calls[slot:]) if call.site), None)
+    message = (
+        "a compiled program differs from the interpreter, whose values are kept and which runs "
+        f"this graph from now on. The first result that differs has "
+        f"{difference or _describe(found[wrong], expected[wrong])}"
+    )
+    faults.operator_fault(VerificationError, message, calls[slot].op, site, this_thread.issuer)
+    return expected
+
+
+def _interpret(segment: Segment, seed: int | None = None) -> list[Buffer]:
+    """With a `seed`, on nudged operands. Runs 2n and 2n + 1 mirror each other."""
+    generator = torch.Generator("cpu").manual_seed((seed or 0) // 2)
+
+    def nudge(operand: Buffer) -> Buffer:
+        launches.settle()
+        if operand.fault:
+            return operand
+        values = nudged(operand.as_tensor(), generator, (-1) ** (seed or 0))
+        return Buffer(operand.layout.packed, tensor=allocate(operand.layout).copy_(values))
+
+    outputs = interpret(segment, uses_torch_kernels(), None if seed is None else nudge)
+    launches.settle()
+    return outputs
+
+
+def _run(segment: Segment, program: Program) -> list[Buffer]:
+    """On copies of the inputs that it would consume."""
+    inputs = list(segment.inputs)
+    for index in program.donated_inputs:
+        layout, tensor = inputs[index].layout, inputs[index].as_tensor()
+        inputs[index] = Buffer(layout, tensor=allocate(layout).copy_(tensor))
+    layouts = [program.graph.layout(slot) for slot in program.graph.outputs]
+    with faults.unreported_left_alone():
+        outputs = launches.launch(program, inputs, segment.scalars, layouts, {})
+        launches.settle()
+    return outputs
+
+
+def _first_wrong_output(
+    segment: Segment, found: Sequence[Buffer], expected: Sequence[Buffer]
+) -> int | None:
+    def distance(buffer: Buffer, index: int) -> Distance:
+        if buffer.fault:
+            return Distance(is_nan_alike=False)
+        return Distance.between(buffer.as_tensor(), expected[index].as_tensor())
+
+    distances = [distance(buffer, index) for index, buffer in enumerate(found)]
+    noises: dict[int, list[Distance]] = {index: [] for index in range(len(found))}
+    for seed in range(_NUDGED_RUNS + 1):
+        noises = {i: seen for i, seen in noises.items() if not distances[i].is_explained_by(seen)}
+        if not noises or seed == _NUDGED_RUNS:
+            break
+        with faults.unreported_left_alone():
+            outputs = _interpret(segment._replace(sites={}), seed)
+        for index, seen in noises.items():
+            seen.append(distance(outputs[index], index))
+    return min(noises, key=segment.graph.outputs.__getitem__, default=None)
+
+
+def _first_wrong_node(segment: Segment, program: Program, output: int) -> tuple[int, str | None]:
+    """Bisects by compiling beginnings of the graph. With more outputs, XLA's fault might vanish."""
+    graph = segment.graph
+    behind = graph._replace(outputs=(output,)).needed()
+    order = [
+        slot
+        for slot in behind
+        if slot <= graph.producer(output) and graph.calls[slot].op is not Builtin.READ_VIEW
+    ]
+
+    @functools.cache
+    def difference_after(last: int) -> str | None:
+        part = _beginning(segment, last, [slot for slot in behind if slot > last], output)
+        constants = program.scalar_inputs.among_constants(segment.scalars)[: len(part.scalars)]
+        found, expected = _run(part, programs.one_off(part.graph, constants)), _interpret(part)
+        wrong = _first_wrong_output(part, found, expected)
+        return None if wrong is None else _describe(found[wrong], expected[wrong])
+
+    index = bisect.bisect_left(order, True, key=lambda slot: difference_after(slot) is not None)
+    return (order[index], difference_after(order[index])) if order[index:] else (order[-1], None)
+
+
+def _beginning(segment: Segment, last: int, later: list[int], output: int) -> Segment:
+    """The nodes up to `last`, with the values that the `later` ones read as outputs."""
+    graph = segment.graph
+    end = last + max(len(graph.calls[last].outputs), 1)
+    read = {output, *(operand for slot in later for operand in graph.operands[slot])}
+    stored = {graph.operands[s][0] if graph.calls[s].op is Builtin.READ_VIEW else s for s in read}
+    outputs = [s for s in sorted(stored) if s < end and graph.calls[s].op is not Builtin.INPUT]
+    part = Graph(graph.calls[:end], graph.operands[:end], tuple(outputs))
+    return Segment(part, segment.scalars[:end], segment.inputs[: len(part.input_slots())], [], {})
+
+
+def _describe(found: Buffer, expected: Buffer) -> str:
+    if found.fault:
+        return f"an error that the interpreter does not: {found.fault.message}"
+    got, wanted = found.as_tensor(), expected.as_tensor()
+    worst = relative_errors(got, wanted).argmax()  # NaN counts as the largest
+    place = tuple(map(int, torch.unravel_index(worst, got.shape)))
+    return f"{got[place].item()} at {list(place)}, and should have {wanted[place].item()}"

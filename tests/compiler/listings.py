@@ -1,0 +1,41 @@
+"""The IR of small programs, before and after one pass."""
+
+import textwrap
+
+import jax
+import torch
+
+import torch_weft
+from torch_weft.compiler import ir
+from torch_weft.compiler.pipeline import jax_settings
+from torch_weft.compiler.primitives import trace_of
+from torch_weft.compiler.printer import format_function, format_trace
+from torch_weft.compiler.verifier import verify
+from torch_weft.runtime.session import session
+
+
+def recorded(program, *shapes, dtype=torch.float32):
+    """The graph and scalars of `program` on tensors of these shapes."""
+    inputs = [torch.ones(shape, dtype=dtype).to("weft") for shape in shapes]
+    with torch_weft.configure(mode="compiled"):
+        results = program(*inputs)
+        graph, scalars = session.tape.segment()[:2]
+        del results, inputs  # so that nothing is left to run
+    return graph, scalars
+
+
+def around(each, program, *shapes, **options):
+    return _listing(each, ir.build(*recorded(program, *shapes, **options)), format_function)
+
+
+def around_primitive(each, function, *shapes):
+    with jax_settings():
+        jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, "float32") for s in shapes))
+    return _listing(each, trace_of(jaxpr, each.rewrite), format_trace)
+
+
+def _listing(each, before, format_program):
+    after = each.rewrite(before)
+    verify(before, after, each.name)
+    old, new = (textwrap.indent(format_program(x), "  ") for x in (before, after))
+    return f"before\n{old}\nafter\n{new}\n"

@@ -1,0 +1,186 @@
+"""Combinations and sizes at which XLA goes wrong, unless a pass steps in."""
+
+import dataclasses
+import math
+import platform
+import re
+import subprocess
+import tomllib
+
+import jax
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_weft
+from tests.compiler.listings import recorded
+from tests.helpers import ROOT, assert_same, run_python
+from tests.ops.batches import assert_all_match_cpu
+from tests.ops.gradients import assert_cases_match_cpu
+from torch_weft.compiler import pipeline
+from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
+from torch_weft.compiler.correctness.stored_products import stored_products
+from torch_weft.compiler.correctness.stored_updates import stored_updates
+from torch_weft.platforms import CPU
+
+sdpa = F.scaled_dot_product_attention
+RANK_SEVEN = (3, 1, 2, 2, 8, 8, 8)
+
+
+def column_sums(matrix, points):
+    return (matrix @ points.T).sum(0)
+
+
+def shifted_down(x):
+    y = x + 1
+    y[1:] = y[:-1].clone()
+    return y[None].clone()
+
+
+def shifted_along_rows(x):
+    y = x.clone()
+    y[:, 2:] = y[:, :-2] * y[:, 1:-1]
+    return y.flatten().clone()
+
+
+def test_reductions_of_wide_products(compiled):
+    matrix, points = torch.randn(3, 3), torch.randn(40_000, 3)
+    cases = {
+        "sum": column_sums,
+        "maximum": lambda m, p: (m @ p.T).amax(0),
+        "norm": lambda m, p: (m @ p.T + 1).norm(dim=0),
+        "softmax": lambda m, p: (m @ p.T).softmax(0),
+        "batched": lambda m, p: (m.expand(2, 3, 3) @ p.view(2, -1, 3).mT).mean(1),
+        "float64": lambda m, p: column_sums(m.double(), p.double()),
+        "convolution": lambda m, p: F.conv1d(p.T[None], m[..., None]).sum(1),
+    }
+    assert_all_match_cpu({name: (f, matrix, points) for name, f in cases.items()})
+
+
+def test_reductions_of_high_rank(compiled):
+    a, b = torch.randn(2, *RANK_SEVEN)
+    wide, narrow = torch.randn(5, 4, 6, 3, 3, 3, 3, 3), torch.randn(5, 4, 6, 1, 1, 1, 1, 1)
+    cases = [
+        (lambda a, b: (a * b).sum(3), a, b),
+        (lambda a, b: (a * b).sum(2), wide, narrow),
+        (lambda a, b: (a * b).flatten(4).mean(3), a, b),
+        (lambda a, b: (a * b).softmax(3), a, b),
+        (lambda a: a.var((0, 3)), a),
+        (lambda a, b: (a * b).amax(2), wide, narrow),
+    ]
+    assert_cases_match_cpu(cases, atol=1e-4, rtol=1e-5)  # a gradient sums 243 terms
+
+
+def test_shifted_writes_inside_one_tensor(compiled):
+    ramp = torch.arange(128).view(8, 16)
+    inputs = [ramp, ramp.int(), ramp.to(torch.uint8), ramp % 3 == 0, ramp.float(), ramp.bfloat16()]
+    functions = (shifted_down, shifted_along_rows)
+    assert_all_match_cpu({f"{f.__name__} {x.dtype}": (f, x) for f in functions for x in inputs})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_products_are_rounded_before_they_are_added(dtype, compiled):
+    x = torch.randn(4, 1100, dtype=dtype).abs() + 1
+    cases = {
+        "squares": lambda a, b: (a * a - b * b).sqrt(),
+        "powers": lambda a, b: (a**2 - b**2).sqrt(),
+        "negated": lambda a, b: (-(a * a) + b * b).sqrt(),
+        "through a view": lambda a, b: ((a * a).T - (b * b).T).sqrt(),
+        "through a selection": lambda a, b: (torch.where(a > 0, a * a, 0) - b * b).sqrt(),
+        "through a concatenation": lambda a, b: torch.cat([a * a, b]) - torch.cat([b * b, a]),
+        "outer": lambda a, b: a[:, :1] @ a[:1] - b[:, :1] * b[:1],
+        "summed": lambda a, b: (a * a - b * b).sum(1),
+    }
+    assert_all_match_cpu({name: (f, x, x.clone()) for name, f in cases.items()}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("columns", [9, 5000])
+def test_softmax_and_its_kin_of_huge_finite_scores(columns, compiled):
+    x = torch.randn(6, columns) * 1e11
+    functions = [
+        lambda x: (x * 0.3).softmax(-1),
+        lambda x: (x / 0.7).log_softmax(-1),
+        lambda x: (x * 0.3).logsumexp(-1),
+        lambda x: (x * 0.3).masked_fill(x < 0, -math.inf).amax(-1, keepdim=True) - x * 0.3 >= 0,
+        lambda x: F.cross_entropy(x * 0.3, x.argmax(1)),
+    ]
+    assert_cases_match_cpu([(f, x) for f in functions])
+
+
+def test_attention_with_huge_scores_and_its_gradient(compiled):
+    query, key, value = torch.randn(3, 1, 2, 7, 12)
+
+    def attend(is_causal):
+        return lambda value: sdpa(
+            *(x.to(value.device) * 1e4 for x in (query, key)), value, is_causal=is_causal
+        )
+
+    assert_cases_match_cpu([(attend(False), value), (attend(True), value)])
+
+
+def test_a_loop_inside_one_operator_gets_the_workarounds_too(compiled):
+    def in_a_loop(a, b):
+        return jax.lax.map(lambda pair: pair[0] * pair[0] - pair[1] * pair[1], (a, b))
+
+    x = torch.randn(3, 4096)
+    assert not torch_weft.call_jax(in_a_loop, x.to("weft"), x.to("weft")).any()
+
+
+def test_exported_programs_get_every_workaround():
+    def model(matrix, points, ramp, scores):
+        return column_sums(matrix, points), shifted_down(ramp), (scores * 0.3).softmax(-1)
+
+    ramp = torch.arange(128).view(8, 16)
+    inputs = torch.randn(3, 3), torch.randn(40_000, 3), ramp, torch.randn(6, 9) * 1e11
+    results = torch_weft.export(model, *inputs)(*(x.numpy() for x in inputs))
+    assert_same([torch.from_numpy(x) for x in results], model(*inputs))
+
+
+def test_every_workaround_serves_a_version_that_the_package_supports():
+    """When this fails, delete the pass."""
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [oldest] = re.findall(r"\bjax>=([\d.]+)", " ".join(dependencies))
+    for each in CPU.primitive_passes:
+        assert not each.fault or tuple(map(int, oldest.split("."))) < each.fault.fixed, each
+
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the faults were seen there")
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("workaround", "program", "inputs"),
+    [
+        (stored_products, column_sums, [torch.eye(3), torch.arange(120_000.0).view(-1, 3)]),
+        (stored_updates, shifted_down, [torch.arange(128).view(8, 16)]),
+    ],
+    ids=["stored_products", "stored_updates"],
+)
+def test_a_workaround_runs_exactly_where_xla_is_wrong(workaround, program, inputs):
+    """When this fails, correct the versions of the pass's `XlaFault`."""
+    graph, scalars = recorded(program, *(x.shape for x in inputs), dtype=inputs[0].dtype)
+    bare = dataclasses.replace(CPU.target(), primitive_passes=())
+    by_shape = {x.shape: x.numpy() for x in inputs}
+    arrays = [by_shape[graph.layout(slot).shape] for slot in graph.input_slots()]
+    with jax.enable_x64(True):
+        result, _ = pipeline.compile(graph, scalars, bare).executable(*arrays)
+    is_wrong = not np.allclose(result, program(*inputs))
+    assert is_wrong == (workaround in CPU.target().primitive_passes)
+
+
+@on_x86
+def test_ranks_are_lowered_exactly_where_xla_crashes():
+    source = f"""
+        import resource, jax, numpy
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        rank_eight = (10, 4, 6, 1, 1, 1, 1, 1), (10, 4, 6, 9, 9, 9, 9, 9), 2
+        for a, b, axis in [({RANK_SEVEN}, {RANK_SEVEN}, 3), rank_eight]:
+            operands = [numpy.ones(shape, "float32") for shape in (a, b)]
+            jax.jit(lambda a, b: (a * b).sum(axis))(*operands).block_until_ready()
+    """
+    try:
+        crashes = run_python(source, timeout=60, check=False, JAX_PLATFORMS="cpu").returncode < 0
+    except subprocess.TimeoutExpired:  # some processors hang instead
+        crashes = True
+    assert crashes == (low_rank_reductions in CPU.target().primitive_passes)
