@@ -7,6 +7,7 @@ from expecttest import assert_expected_inline
 from jax import lax
 
 from tests.compiler.listings import around, around_primitive
+from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_nan
 from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
 from torch_weft.compiler.correctness.opaque_operands import opaque_operands
 from torch_weft.compiler.correctness.opaque_terms import opaque_terms
@@ -377,5 +378,30 @@ after
   %6: float32[] = reduce_max(%5)
   %7: float32[] = reduce_sum(%1)
   return %2, %6, %7
+""",
+    )
+
+
+def test_exponentials_of_nan():
+    assert_expected_inline(
+        around_primitive(
+            exponentials_of_nan, lambda x: (jnp.exp(x * 2), jnp.exp(x * jnp.nan)), (4,)
+        ),
+        """\
+before
+  %0: float32[4] = input()
+  %1: float32[4] = mul(%0, 2.0)
+  %2: float32[4] = exp(%1)
+  %3: float32[4] = mul(%0, nan)
+  %4: float32[4] = exp(%3)
+  return %2, %4
+after
+  %0: float32[4] = input()
+  %1: float32[4] = mul(%0, 2.0)
+  %2: float32[4] = exp(%1)
+  %3: float32[4] = mul(%0, nan)
+  %4: float32[4] = exp(%3)
+  %5: float32[4] = keep_nan(%3, %4)
+  return %2, %5
 """,
     )

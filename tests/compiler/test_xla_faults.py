@@ -1,6 +1,7 @@
 """Combinations and sizes at which XLA goes wrong, unless a pass steps in."""
 
 import dataclasses
+import itertools
 import math
 import platform
 import re
@@ -19,6 +20,7 @@ from tests.helpers import ROOT, assert_same, run_python
 from tests.ops.batches import assert_all_match_cpu
 from tests.ops.gradients import assert_cases_match_cpu
 from torch_weft.compiler import pipeline
+from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_nan
 from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
 from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
@@ -42,6 +44,16 @@ def shifted_along_rows(x):
     y = x.clone()
     y[:, 2:] = y[:, :-2] * y[:, 1:-1]
     return y.flatten().clone()
+
+
+def flipped_rows(x):
+    y = x + 1
+    y[1:] = y[1:].flip(0)
+    return y[None].clone()
+
+
+def exponential_of_nan(x):
+    return F.softplus(x * math.nan)
 
 
 def test_reductions_of_wide_products(compiled):
@@ -75,7 +87,7 @@ def test_reductions_of_high_rank(compiled):
 def test_shifted_writes_inside_one_tensor(compiled):
     ramp = torch.arange(128).view(8, 16)
     inputs = [ramp, ramp.int(), ramp.to(torch.uint8), ramp % 3 == 0, ramp.float(), ramp.bfloat16()]
-    functions = (shifted_down, shifted_along_rows)
+    functions = (shifted_down, shifted_along_rows, flipped_rows)
     assert_all_match_cpu({f"{f.__name__} {x.dtype}": (f, x) for f in functions for x in inputs})
 
 
@@ -119,6 +131,24 @@ def test_attention_with_huge_scores_and_its_gradient(compiled):
     assert_cases_match_cpu([(attend(False), value), (attend(True), value)])
 
 
+def test_exponentials_of_a_provable_nan(compiled):
+    functions = [torch.exp, torch.expm1, torch.sigmoid, torch.cosh, F.softplus, F.silu, F.mish]
+    functions += [F.logsigmoid, F.elu, lambda x: x.softmax(0), lambda x: x.logsumexp(0)]
+    sources = [lambda x: x * math.nan, lambda x: x + torch.zeros_like(x) / torch.zeros_like(x)]
+    x, pairs = torch.randn(5), itertools.product(functions, sources)
+    assert_all_match_cpu({i: (lambda x, f=f, g=g: f(g(x)), x) for i, (f, g) in enumerate(pairs)})
+
+
+def test_reductions_that_a_tree_would_spoil(compiled):
+    flat = torch.full((3, 771), 7.5e10)
+    cases = {
+        "a product that overflows beside a zero": (torch.prod, torch.arange(50.0)),
+        "the mean of equal numbers": (lambda x: x - torch.var_mean(x, 1, keepdim=True)[1], flat),
+        "their deviation": (lambda x: x.std(1), flat),
+    }
+    assert_all_match_cpu(cases)
+
+
 def test_a_loop_inside_one_operator_gets_the_workarounds_too(compiled):
     def in_a_loop(a, b):
         return jax.lax.map(lambda pair: pair[0] * pair[0] - pair[1] * pair[1], (a, b))
@@ -154,8 +184,9 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the faults w
     [
         (stored_products, column_sums, [torch.eye(3), torch.arange(120_000.0).view(-1, 3)]),
         (stored_updates, shifted_down, [torch.arange(128).view(8, 16)]),
+        (exponentials_of_nan, exponential_of_nan, [torch.ones(5)]),
     ],
-    ids=["stored_products", "stored_updates"],
+    ids=["stored_products", "stored_updates", "exponentials_of_nan"],
 )
 def test_a_workaround_runs_exactly_where_xla_is_wrong(workaround, program, inputs):
     """When this fails, correct the versions of the pass's `XlaFault`."""
@@ -165,7 +196,7 @@ def test_a_workaround_runs_exactly_where_xla_is_wrong(workaround, program, input
     arrays = [by_shape[graph.layout(slot).shape] for slot in graph.input_slots()]
     with jax.enable_x64(True):
         result, _ = pipeline.compile(graph, scalars, bare).executable(*arrays)
-    is_wrong = not np.allclose(result, program(*inputs))
+    is_wrong = not np.allclose(result, program(*inputs), equal_nan=True)
     assert is_wrong == (workaround in CPU.target().primitive_passes)
 
 

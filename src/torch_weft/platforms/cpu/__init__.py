@@ -2,6 +2,7 @@
 
 import torch
 
+from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_nan
 from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
 from torch_weft.compiler.correctness.opaque_terms import opaque_terms
 from torch_weft.compiler.correctness.rounded_products import rounded_products
@@ -25,7 +26,13 @@ _LARGE_LAUNCH_BYTES = 32 << 20
 class Cpu(Platform):
     name = "cpu"
     passes = (stored_chains, stored_images, updates_in_place, transposed_products, opaque_terms)
-    primitive_passes = (stored_updates, stored_products, low_rank_reductions, rounded_products)
+    primitive_passes = (
+        stored_updates,
+        stored_products,
+        low_rank_reductions,
+        exponentials_of_nan,
+        rounded_products,
+    )
     rules = (
         rules.widened_factors,
         rules.extremes_with_nan,

@@ -21,6 +21,7 @@ from torch_weft.compiler.rules.dtypes import (
     widen,
 )
 from torch_weft.compiler.rules.elementwise import divide
+from torch_weft.compiler.rules.moments import moments
 from torch_weft.compiler.rules.table import aten, rule
 
 Dims = int | Sequence[int] | None
@@ -58,7 +59,13 @@ def nansum(x: Array, dim: Dims, keepdim: bool, *, out: ArrayType) -> Array:
 
 @rule(aten.prod)
 def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ArrayType) -> Array:
-    return accumulated(x, out).prod(axes(x, dim), keepdims=keepdim)
+    x, over = accumulated(x, out), axes(x, dim)
+    result = x.prod(over, keepdims=keepdim)
+    if not is_float(x.dtype):
+        return result
+    # XLA multiplies in a tree, of which one branch may overflow while another is zero.
+    is_zero = (x == 0).any(over, keepdims=keepdim) & jnp.isfinite(x).all(over, keepdims=keepdim)
+    return jnp.where(is_zero & jnp.isnan(result), 0, result)
 
 
 @rule(aten.count_nonzero)
@@ -75,36 +82,32 @@ def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: ArrayType) -> Array:
     return result.reshape(out.shape)
 
 
-@rule(aten.var.correction)
-def var(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
+@rule(aten.var_mean.correction)
+def var_mean(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> tuple[Array, Array]:
     x, over, count = widen(x), axes(x, dim), _count(x, dim)
     if is_complex(x.dtype):
-        real, imag = (var(p, dim, correction=correction, keepdim=keepdim) for p in (x.real, x.imag))
-        return real + imag
-    # Measured from one of the elements, equal elements have a variance of exactly 0.
-    x = x - x[tuple(slice(1 if axis in over else None) for axis in range(x.ndim))]
-    x = x - x.sum(over, keepdims=True) / count
+        parts = [var_mean(p, dim, correction=correction, keepdim=keepdim) for p in (x.real, x.imag)]
+        return parts[0][0] + parts[1][0], lax.complex(parts[0][1], parts[1][1])
+    mean, biased, _ = moments(x, over)
     freedom = max(count - (1 if correction is None else correction), 0)
-    return divide((x * x).sum(over, keepdims=keepdim), freedom)
+    variance = biased * (count / freedom if freedom else math.inf)
+    return (variance, mean) if keepdim else (variance.squeeze(over), mean.squeeze(over))
+
+
+@rule(aten.std_mean.correction)
+def std_mean(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> tuple[Array, Array]:
+    variance, mean = var_mean(x, dim, correction=correction, keepdim=keepdim)
+    return jnp.sqrt(variance), mean
+
+
+@rule(aten.var.correction)
+def var(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
+    return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
 @rule(aten.std.correction)
 def std(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> Array:
-    return jnp.sqrt(var(x, dim, correction=correction, keepdim=keepdim))
-
-
-@rule(aten.var_mean.correction)
-def var_mean(
-    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: list[ArrayType]
-) -> tuple[Array, Array]:
-    return var(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
-
-
-@rule(aten.std_mean.correction)
-def std_mean(
-    x: Array, dim: Dims, *, correction: Number, keepdim: bool, out: list[ArrayType]
-) -> tuple[Array, Array]:
-    return std(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim, out=out[1])
+    return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
 @overridable
