@@ -50,14 +50,15 @@ class Input(NamedTuple):
     seed: int
     needs_gradient: bool = False
 
+    def _drawn(self, seed):
+        code = re.sub(r"\bR\b", f"randn({self.shape}, {seed})", self.values)
+        return re.sub(r"\bI\b", f"ramp({self.shape})", code)
+
     @property
     def source(self):
-        code = re.sub(r"\bR\b", f"randn({self.shape}, {self.seed})", self.values)
-        code = re.sub(r"\bI\b", f"ramp({self.shape})", code)
+        code = self._drawn(self.seed)
         if self.dtype.is_complex:
-            code = (
-                f"torch.complex({code}, {code.replace(f', {self.seed})', f', {self.seed + 1})')})"
-            )
+            code = f"torch.complex({code}, {self._drawn(self.seed + 1)})"
         elif self.values not in ("R", "I"):
             code = f"({code})"
         is_integer = not (self.dtype.is_floating_point or self.dtype.is_complex)

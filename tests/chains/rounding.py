@@ -46,6 +46,7 @@ _ERROR_AT_FIRST_OPERAND = _names("""
     gelu gelu_backward silu_backward mish_backward hardswish_backward log_sigmoid_backward
     binary_cross_entropy_with_logits
 """)
+_PRODUCTS = _names("mm bmm mv dot convolution convolution_backward")
 _ALONG_AN_AXIS = _names("cumsum cumprod logcumsumexp _softmax _safe_softmax _log_softmax")
 
 
@@ -124,6 +125,9 @@ class _OtherRounding(TorchDispatchMode):
             if name == "pow":  # a negative base needs its whole exponent
                 nearby = (nearby[0], operands[1])
         others = [self._nudged(x, ulps) for x in tree_leaves(op(*nearby, **kwargs))]
+        if name in _PRODUCTS and all(_repeats(x) for x in operands if is_float(x)):
+            # Equal terms round the same way each time, so their errors do not cancel.
+            others = [self._nudged(x, terms / 4) for x in others]
         first = others[0]
         if is_float(first) and result.dtype in _HALVES:
             first = others[0] = self._nudged(first, _epsilon(result) / _epsilon(first))
@@ -187,6 +191,10 @@ class _OtherRounding(TorchDispatchMode):
 
 def _epsilon(x):
     return torch.finfo(x.dtype).eps
+
+
+def _repeats(x):
+    return len(x.real.unique()) <= 1 + x.numel() // 64
 
 
 def _is_two(exponent):

@@ -35,6 +35,7 @@ _LIBRARY_CALLS = {
     **{"product": 9, "sum": 10, "arithmetic": 7, "reduction": 1},
     **{"scalar": 1, "function": 1, "cast": 1, "view": 2, "reshape": 1},
 }
+_GEOMETRY = {"product": 13, "sum": 11, "arithmetic": 3, "scalar": 1, "reduction": 1, "view": 1}
 _BUFFERS = {
     **{"write": 12, "reshape": 5, "view": 3, "copy": 2, "pad": 1, "index": 0.5},
     **{"arithmetic": 4, "scalar": 4, "integers": 2, "cast": 1},
@@ -42,11 +43,16 @@ _BUFFERS = {
 _MOSTLY_FLOAT32 = DTYPES | {torch.float32: 150, torch.float64: 20}
 _LARGE = {1024: 1, 4096: 2, 16384: 1, 32768: 6, 65536: 1}
 # Many points of few coordinates each. Libraries have separate kernels for thin matrices.
-_THIN = Shapes(_LARGE, axes={1: 1, 2: 3, 3: 4, 4: 2, 6: 1}, ranks={1: 1, 2: 12, 3: 2}, long=1)
+_THIN = Shapes(
+    {4096: 1, 16384: 1, 32768: 7, 65536: 1},
+    axes={1: 1, 2: 3, 3: 4, 4: 2, 6: 1},
+    ranks={1: 1, 2: 12, 3: 2},
+    long=1,
+)
 THEMES = [
-    Theme(0.27, _ANYTHING, backward=0.35),
-    Theme(0.13, _LOOP_FUSION),
+    Theme(0.25, _ANYTHING, backward=0.35),
+    Theme(0.11, _LOOP_FUSION),
     Theme(0.18, _LIBRARY_CALLS, _MOSTLY_FLOAT32, Shapes(_LARGE)),
-    Theme(0.2, _LIBRARY_CALLS | {"product": 14}, _MOSTLY_FLOAT32, _THIN),
+    Theme(0.24, _GEOMETRY, _MOSTLY_FLOAT32, _THIN),
     Theme(0.22, _BUFFERS, DTYPES | {torch.float32: 12}),
 ]
