@@ -5,16 +5,19 @@ import signal
 import sys
 import threading
 
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torch_weft
 from tests.helpers import assert_same, run_python
+from torch_weft.compiler import pipeline
 from torch_weft.compiler.rules.table import RULES
 from torch_weft.patches import autograd
-from torch_weft.runtime import compiler, interpreter, launches
+from torch_weft.runtime import launches
 from torch_weft.runtime.interrupts import uninterrupted
+from torch_weft.runtime.programs import programs
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +47,7 @@ def failing(error):
 def test_lowering_that_raises(compiled, monkeypatch):
     op = torch.ops.aten.sin.default
     monkeypatch.setitem(RULES, op, dataclasses.replace(RULES[op], lower=failing(ValueError("bug"))))
-    interpreter._node_program.cache_clear()
+    programs._of_nodes.cache_clear()
     unrelated, broken = values() * 2, values().sin() + 1
     for _ in range(2):
         with pytest.raises(ValueError, match=r"bug.*aten\.sin"):
@@ -53,7 +56,9 @@ def test_lowering_that_raises(compiled, monkeypatch):
 
 
 def test_failed_compile_is_interpreted_with_one_warning(monkeypatch):
-    monkeypatch.setitem(compiler._COMMON_OPTIONS, "xla_no_such_option", True)
+    compile = jax.stages.Lowered.compile
+    bad = {"xla_no_such_option": True}
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda lowered, _: compile(lowered, bad))
     x = torch.ones(1 << 22).to("weft")
     with pytest.warns(UserWarning, match="could not compile.*xla_no_such_option") as caught:
         assert [(x * 2 + 1).sum().item() for _ in range(7)] == [3 << 22] * 7
@@ -104,7 +109,7 @@ def test_error_in_a_result_that_nobody_keeps_is_still_raised(mode):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(compiler, "lower_graph"), (launches, "launch"), (launches, "_find_failed_checks")],
+    [(pipeline, "lower"), (launches, "launch"), (launches, "_find_failed_checks")],
     ids=["compiling", "launching", "waiting"],
 )
 def test_interrupt(owner, name, compiled, monkeypatch):
