@@ -2,14 +2,12 @@
 
 import collections
 import threading
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
 from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.table import UNPROBED
+from torch_weft.dispatch.destinations import fit, layouts_of_outs, widened_to
 from torch_weft.dispatch.fallback import run_on_cpu
 from torch_weft.dispatch.inference import Layouts, example_layouts, patterned_on
 from torch_weft.dispatch.operands import wrong_device
@@ -19,8 +17,7 @@ from torch_weft.dispatch.tensors import DEVICE, is_weft
 from torch_weft.graph.layout import Layout, layout_of
 from torch_weft.internals.ecosystem_names import without_autocast
 from torch_weft.internals.torch_names import OpOverload, pytree, schema
-
-Kernel = Callable[..., Any]
+from torch_weft.types import Args, Kernel, Kwargs
 
 _MAX_NESTING = 4
 
@@ -37,7 +34,7 @@ def with_defaults(op: OpOverload, function: Kernel) -> Kernel:
     """Call a composite as a rule is called: with every argument of the schema."""
     keywords = schemas.keyword_only(op)
 
-    def complete(*args: Any, **kwargs: Any) -> Any:
+    def complete(*args: object, **kwargs: object) -> object:
         named = schemas.with_defaults(op, args, kwargs)
         positional = [value for name, value in named.items() if name not in keywords]
         return function(*positional, **{name: named[name] for name in keywords})
@@ -49,7 +46,7 @@ def composite_kernel(op: OpOverload, function: Kernel) -> Kernel:
     """`function` with the CPU kernel's errors and strides, and results that alias no argument."""
     is_functional = schemas.is_functional(op) and not schema(op).is_mutable
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         if _nesting.depth[op] >= _MAX_NESTING:  # it decomposes into itself
             return run_on_cpu(op, *args, **kwargs)
         layouts = _cpu_layouts(op, args, kwargs)
@@ -72,7 +69,7 @@ def composite_kernel(op: OpOverload, function: Kernel) -> Kernel:
     return kernel
 
 
-def _owned(result: Any, example: Layout | None, taken: set[int]) -> Any:
+def _owned(result: object, example: Layout | None, taken: set[int]) -> object:
     if not isinstance(result, torch.Tensor) or not _is_plain(result):
         return result
     actual = layout_of(result)
@@ -89,7 +86,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return is_weft(tensor) and tensor.layout == torch.strided
 
 
-def _cpu_layouts(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layouts:
+def _cpu_layouts(op: OpOverload, args: Args, kwargs: Kwargs) -> Layouts:
     """The layouts of the CPU's results, if it can be asked. Raises what the CPU would."""
     tensors = tensors_in(args, kwargs)
     if op in UNPROBED or not tensors or not all(map(_is_plain, tensors)):
@@ -102,11 +99,12 @@ def _cpu_layouts(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any])
             return Operand(layout_of(tensor), memories.index(memory), int(tensor.storage_offset()))
         return Operand(layout_of(tensor))
 
-    return example_layouts(Question.about(op, args, kwargs, operand_for))
+    ask = layouts_of_outs if memories and schemas.out_names(op) else example_layouts
+    return ask(Question.about(op, args, kwargs, operand_for))
 
 
 def in_place_kernel(op: OpOverload, functional: Kernel) -> Kernel:
-    def write_back(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def write_back(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         if not is_weft(tensor):
             raise wrong_device(op, "self", tensor)
         result = functional(tensor, *args, **kwargs)
@@ -126,43 +124,36 @@ def out_kernel(op: OpOverload, functional_op: OpOverload, functional: Kernel) ->
     # An `out=` tensor supplies what these would: a factory's dtype, or a reduction's.
     supplied = schemas.keyword_only(functional_op) & {"dtype", "device"}
 
-    def write_out(*args: Any, **kwargs: Any) -> Any:
-        outs = [kwargs.pop(name) for name in names]
+    def write_out(*args: object, **kwargs: object) -> object:
+        outs = [kwargs[name] for name in names]
+        options = {name: value for name, value in kwargs.items() if name not in names}
         destinations = pytree.tree_leaves(outs)
         for destination in destinations:
             if not is_weft(destination):
                 raise wrong_device(op, "out", destination)
         for name in supplied:
-            if kwargs.get(name) is None and _takes_from_out(name, args, destinations[0]):
-                kwargs[name] = getattr(destinations[0], name)
-        results = pytree.tree_leaves(functional(*args, **kwargs))
-        for result, destination in zip(results, destinations, strict=True):
+            if options.get(name) is None and _takes_from_out(name, args, destinations[0]):
+                options[name] = getattr(destinations[0], name)
+        operands = widened_to(destinations[0], op, args) if destinations else args
+        results = pytree.tree_leaves(functional(*operands, **options))
+        pairs = list(zip(results, destinations, strict=True))
+        is_misfit = [x is not None and x.shape != out.shape for x, out in pairs]
+        examples = _cpu_layouts(op, args, kwargs) if any(is_misfit) else ()
+        for index, (result, destination) in enumerate(pairs):
+            if is_misfit[index]:
+                example = examples[index] if len(examples) == len(pairs) else None
+                result = fit(destination, result, example, op, args, kwargs)
             if result is not None:
-                _resize_for(result, destination)
                 _store(result, destination)
         return None if not schema(op).returns else outs[0] if len(outs) == 1 else tuple(outs)
 
     return composite_kernel(op, write_out)
 
 
-def _takes_from_out(name: str, args: Sequence[Any], out: torch.Tensor) -> bool:
+def _takes_from_out(name: str, args: Args, out: torch.Tensor) -> bool:
     """The norm of a complex tensor is real, and `dtype` there means the input's."""
     is_complex_input = any(tensor.is_complex() for tensor in tensors_in(args, {}))
     return name != "dtype" or out.is_complex() or not is_complex_input
-
-
-def _resize_for(result: torch.Tensor, destination: torch.Tensor) -> None:
-    if destination.shape != result.shape:
-        if destination.numel():
-            warnings.warn(
-                f"An output with one or more elements was resized since it had shape "
-                f"{list(destination.shape)}, which does not match the required output shape "
-                f"{list(result.shape)}.",
-                stacklevel=2,
-            )
-        destination.resize_(result.shape).as_strided_(
-            result.shape, layout_of(result).packed.strides
-        )
 
 
 def _store(result: torch.Tensor, destination: torch.Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._decomp
@@ -13,6 +13,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 __all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
 
 _C: Any = torch._C
+_Result = TypeVar("_Result")
 
 # Python has no public way to add a device, or to make a tensor that owns no memory.
 register_python_backend = _setup_privateuseone_for_python_backend
@@ -49,6 +50,21 @@ _AMBIENT_KEYS = (
 # transforms, tracers or modes. Both are C++: Ctrl-C cannot land inside and leave autograd off.
 plain_kernels = functools.partial(_C._ForceDispatchKeyGuard, _BACKEND_SELECT, _AMBIENT_KEYS)
 plain_functions = _C.DisableTorchFunction
+
+
+def with_own_warnings(function: Callable[[], _Result]) -> _Result:
+    """C++'s warnings wait until the outermost binding returns. Have these come out at once."""
+
+    def attempt() -> tuple[_Result] | BaseException:
+        try:
+            return (function(),)
+        except BaseException as error:  # the binding would warn with the error still pending
+            return error
+
+    outcome = _C._disabled_torch_function_impl(attempt, (), (), {})
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome[0]
 
 
 def schema(op: OpOverload) -> Any:
