@@ -5,7 +5,7 @@ lengths. Only the operators of an encoder layer take them.
 """
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch_weft.compiler.rules.ops.transformer import KEY_PADDING
 from torch_weft.compiler.rules.schemas import with_defaults
 from torch_weft.internals.sparse_names import borrowed_kernel
 from torch_weft.internals.torch_names import OpOverload, pytree
+from torch_weft.types import Kernel
 
 aten = torch.ops.aten
 
@@ -30,6 +31,18 @@ _ATTENDING = (
     aten._native_multi_head_attention.default,
     aten._transformer_encoder_layer_fwd.default,
 )
+# Autograd asks for a result's sizes from a function that may not throw, so a refusal would abort.
+_DESCRIBING = (
+    aten._nested_tensor_size.default,
+    aten._nested_tensor_storage_offsets.default,
+    aten._nested_tensor_strides.default,
+)
+_KEY = "NestedTensorPrivateUse1"
+_ONLY_IN_ENCODERS = (
+    "weft has strided nested tensors only inside TransformerEncoder: use layout=torch.jagged, or "
+    "a padded batch"
+)
+_everything_else = torch.library.Library("_", "IMPL")
 _view_as_nested = borrowed_kernel(aten._nested_view_from_buffer.default, "CPU")
 
 
@@ -38,12 +51,18 @@ def install(library: torch.library.Library) -> None:
         aten._nested_tensor_from_mask_left_aligned.default, _is_left_aligned, "PrivateUse1"
     )
     library.impl(aten._nested_tensor_from_mask.default, _from_mask, "PrivateUse1")
-    kernels: dict[OpOverload, Any] = {
+    kernels: dict[OpOverload, Kernel] = {
         **{op: functools.partial(_on_padded, op) for op in (*_BY_POSITION, *_ATTENDING)},
+        **{op: borrowed_kernel(op, "NestedTensorCPU") for op in _DESCRIBING},
         aten.to_padded_tensor.default: _to_padded,
     }
     for op, kernel in kernels.items():
-        library.impl(op, kernel, "NestedTensorPrivateUse1")
+        library.impl(op, kernel, _KEY)
+    _everything_else.fallback(_refuse, _KEY)
+
+
+def _refuse(op: OpOverload, *args: object, **kwargs: object) -> NoReturn:
+    raise NotImplementedError(f"{op} cannot run: {_ONLY_IN_ENCODERS}")
 
 
 def _is_left_aligned(x: Tensor, mask: Tensor) -> bool:
@@ -77,13 +96,13 @@ def _nest(padded: Tensor, is_padding: Tensor, lengths: Tensor) -> Tensor:
 def _unnest(nested: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     storage: Any = nested.untyped_storage()
     if not hasattr(storage, "weft_nesting"):
-        raise NotImplementedError("weft has strided nested tensors only inside TransformerEncoder")
+        raise NotImplementedError(_ONLY_IN_ENCODERS)
     shape, is_padding, lengths = storage.weft_nesting
     padded = torch.empty(0, dtype=nested.dtype, device=nested.device).set_(storage)
     return padded.view(shape), is_padding, lengths
 
 
-def _on_padded(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _on_padded(op: OpOverload, *args: object, **kwargs: object) -> object:
     named = with_defaults(op, args, kwargs)
     nested = {id(x): _unnest(x) for x in named.values() if isinstance(x, Tensor) and x.is_nested}
     _, is_padding, lengths = next(iter(nested.values()))
