@@ -5,11 +5,16 @@ installed, and call `load_exported`.
 """
 
 import builtins
+import contextlib
+import errno
 import json
 import os
+import shutil
+import stat
+import uuid
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +22,9 @@ import numpy as np
 
 FORMAT, VERSION = "torch-weft-export", 1
 _MANIFEST = "manifest.json"
+
+Destination: TypeAlias = str | os.PathLike[str] | IO[bytes]
+_Typed: TypeAlias = jax.Array | np.ndarray | jax.core.ShapedArray
 
 
 class ExportError(RuntimeError):
@@ -28,14 +36,14 @@ class Program(NamedTuple):
 
     exported: jax.export.Exported
     weights: list[str]
-    outputs: Any  # the nest of results, as the manifest holds it
+    outputs: object  # the nest of results, as the manifest holds it
     checks: list[tuple[str, str]]  # the name of an exception's class, and its message
 
     @property
-    def input_types(self) -> Sequence[Any]:
+    def input_types(self) -> Sequence[jax.core.ShapedArray]:
         return self.exported.in_avals[len(self.weights) :]
 
-    def accepts(self, inputs: Sequence[Any]) -> bool:
+    def accepts(self, inputs: Sequence[_Typed]) -> bool:
         """A size that is not a number is the batch size, which such a program takes from 2 up."""
         types = self.input_types
         if [(x.ndim, x.dtype) for x in inputs] != [(t.ndim, t.dtype) for t in types]:
@@ -62,7 +70,7 @@ class ExportedModel:
         """The text of the main program."""
         return self.programs[0].exported.mlir_module()
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> Any:
         arrays = [x if isinstance(x, jax.Array) else np.asarray(x) for x in inputs]
         for program, function in zip(self.programs, self._functions, strict=True):
             if program.accepts(arrays):
@@ -78,8 +86,9 @@ class ExportedModel:
             self._on_device[name] = jnp.asarray(self.weights[name])
         return self._on_device[name]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        members: dict[str, Any] = {}
+    def save(self, path: Destination) -> None:
+        """A file that is there is replaced only once the new one is whole."""
+        members: dict[str, bytes | bytearray | memoryview] = {}
         programs, weights = [], {}
         for index, (exported, *fields) in enumerate(self.programs):
             members[file := f"programs/{index}"] = exported.serialize()
@@ -88,9 +97,57 @@ class ExportedModel:
             members[file := f"weights/{index}"] = array.ravel().view(np.uint8).data
             weights[name] = {"file": file, "dtype": array.dtype.name, "shape": array.shape}
         manifest = {"format": FORMAT, "version": VERSION, "programs": programs, "weights": weights}
-        with zipfile.ZipFile(path, "w") as archive:
+        with replacing(path) as output, zipfile.ZipFile(output, "w") as archive:
             for file, content in {_MANIFEST: json.dumps(manifest, indent=1), **members}.items():
                 archive.writestr(zipfile.ZipInfo(file), content)
+
+
+@contextlib.contextmanager
+def replacing(path: Destination) -> Iterator[Destination]:
+    """Yields what to write to, so that a failure leaves the file at `path` as it was.
+
+    That is a new file beside it, or `path` itself where nothing can take its place.
+    """
+    if not isinstance(path, str | os.PathLike) or (target := _replaceable(path)) is None:
+        yield path
+        return
+    partial = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                _copy_permissions(os.stat(target), file.fileno())
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            os.replace(partial, target)
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.EPERM):
+                raise
+            shutil.copyfile(partial, target)  # a mount point, or another's file in a sticky folder
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def _replaceable(path: str | os.PathLike[str]) -> str | None:
+    """The file that `path` leads to. None for a pipe, a device, or a path that needs an error."""
+    target = os.path.realpath(path)
+    if os.path.exists(path):
+        may_write = os.path.isfile(target) and os.access(target, os.W_OK)
+    else:
+        may_write = bool(os.path.basename(path)) and not os.path.lexists(target)
+    folder = os.path.dirname(target)
+    return target if may_write and os.path.isdir(folder) and os.access(folder, os.W_OK) else None
+
+
+def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
+    """As far as this user may, and the file system has any."""
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    with contextlib.suppress(OSError):
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
 def load_exported(path: str | os.PathLike[str]) -> ExportedModel:
@@ -130,7 +187,7 @@ def _read(archive: zipfile.ZipFile, path: object) -> ExportedModel:
     return ExportedModel(programs, weights)
 
 
-def _format_types(arrays: Sequence[Any]) -> str:
+def _format_types(arrays: Sequence[_Typed]) -> str:
     return "(" + ", ".join(f"{x.dtype}[{', '.join(map(str, x.shape))}]" for x in arrays) + ")"
 
 
@@ -138,12 +195,13 @@ def _raise_failed_check(program: Program, status: jax.Array) -> None:
     rows = np.asarray(status).tolist() if program.checks else []
     for (kind, message), (failed, *details) in zip(program.checks, rows, strict=True):
         if failed:
-            known: Any = getattr(builtins, kind, None)
-            is_exception = isinstance(known, type) and issubclass(known, Exception)
-            raise (known if is_exception else RuntimeError)(message.format(*details))
+            known = getattr(builtins, kind, None)
+            if not (isinstance(known, type) and issubclass(known, Exception)):
+                known = RuntimeError
+            raise known(message.format(*details))
 
 
-def _build_nest(nest: Any, arrays: Iterator[np.ndarray]) -> Any:
+def _build_nest(nest: object, arrays: Iterator[np.ndarray]) -> object:
     match nest:
         case {"tuple": items}:
             return tuple(_build_nest(item, arrays) for item in items)
