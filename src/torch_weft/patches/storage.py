@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -24,7 +24,9 @@ _ALLOCATES = "It needs the device's allocator."
 _READS = "It would use an address that has no memory behind it."
 
 
-def for_weft(target: str, reason: str) -> Callable[[Callable[..., object]], None]:
+def for_weft(
+    target: str, reason: str, **only: Unpack[registry.Conditions]
+) -> Callable[[Callable[..., object]], None]:
     """As `registry.wrap`, for a method. Objects on other devices go straight to the original."""
 
     def decorate(function: Callable[..., object]) -> None:
@@ -40,7 +42,7 @@ def for_weft(target: str, reason: str) -> Callable[[Callable[..., object]], None
             return method
 
         make = functools.partial(registry.substitute, target, successor)
-        registry.declare(target, reason, function.__module__, make)
+        registry.declare(target, reason, function.__module__, make, **only)
 
     return decorate
 
@@ -98,7 +100,9 @@ def _resize(_: Original, storage: UntypedStorage, nbytes: int) -> UntypedStorage
     return storage
 
 
-@for_weft("torch.UntypedStorage.resizable", "It would say no, for want of an allocator.")
+@for_weft(
+    "torch.UntypedStorage.resizable", "It would say no, for want of an allocator.", since="2.12"
+)
 def _resizable(_: Original, storage: UntypedStorage) -> bool:
     return True
 
@@ -138,7 +142,10 @@ def _to(
     return original(storage, device=device)
 
 
-@for_weft("torch.UntypedStorage.share_memory_", "The memory cannot be shared. Now it warns.")
+@for_weft(
+    "torch.UntypedStorage.share_memory_",
+    "It would do nothing, though the memory cannot be shared. Now it warns.",
+)
 def _share_memory(_: Original, storage: UntypedStorage) -> UntypedStorage:
     warnings.warn("weft memory cannot be shared: another process gets a copy", stacklevel=4)
     return storage
