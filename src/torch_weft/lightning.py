@@ -15,20 +15,20 @@ class WeftAccelerator(Accelerator):
     def setup_device(self, device: torch.device) -> None:
         module.set_device(device)
 
-    def get_device_stats(self, device: Any) -> dict[str, Any]:
+    def get_device_stats(self, device: object) -> dict[str, int]:
         return module.memory_stats()
 
     def teardown(self) -> None:
         module.synchronize()
 
     @staticmethod
-    def parse_devices(devices: Any) -> int:
+    def parse_devices(devices: object) -> int:
         if devices not in (1, "1", [0]):
             raise ValueError(f"a process has one weft device, so devices={devices!r} cannot be met")
         return 1
 
     @staticmethod
-    def get_parallel_devices(devices: Any) -> list[torch.device]:
+    def get_parallel_devices(devices: object) -> list[torch.device]:
         return [DEVICE]
 
     @staticmethod
@@ -44,7 +44,7 @@ class WeftAccelerator(Accelerator):
         return DEVICE.type
 
 
-def trainer_arguments(precision: Any = "32-true") -> dict[str, Any]:
+def trainer_arguments(precision: str | int = "32-true") -> dict[str, Any]:
     """Left to itself, Lightning would pick the CPU as the device, and CUDA for autocast."""
     arguments = {"accelerator": WeftAccelerator(), "strategy": SingleDeviceStrategy(DEVICE)}
     if precision in ("16-mixed", "bf16-mixed"):

@@ -1,7 +1,7 @@
 """torch_xla's collectives. `pin_layout` is accepted and ignored: each is a program of its own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from torch_weft.compat import processes
 from torch_weft.distributed.functional import Groups
 
 Tensor = torch.Tensor
+_Value = TypeVar("_Value")
+_Result = TypeVar("_Result")
 
 
 def _group_size(groups: Groups) -> int:
@@ -29,11 +31,11 @@ def _into(output: Tensor | None, result: Tensor) -> Tensor:
 
 def all_reduce(
     reduce_type: str,
-    inputs: Any,
+    inputs: Tensor | Sequence[Tensor],
     scale: float = 1.0,
     groups: Groups = None,
     pin_layout: bool = True,
-) -> Any:
+) -> Tensor | Sequence[Tensor]:
     """One tensor gives a new one. The tensors of a list are reduced in place."""
     processes.join()
     op = "product" if reduce_type == "mul" else reduce_type
@@ -92,7 +94,9 @@ def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     return distributed.collective_permute(value, pairs)
 
 
-def reduce_gradients(optimizer: Any, groups: Groups = None, pin_layout: bool = True) -> None:
+def reduce_gradients(
+    optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True
+) -> None:
     """Average the optimizer's gradients over the replicas."""
     if processes.world_size() > 1:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -107,7 +111,7 @@ def broadcast_master_param(model: torch.nn.Module) -> None:
             dist.broadcast(tensor.detach(), 0)
 
 
-def _gather_objects(tag: str, value: Any) -> list[Any]:
+def _gather_objects(tag: str, value: _Value) -> list[_Value]:
     if processes.world_size() == 1:
         return [value]
     processes.join()
@@ -128,6 +132,6 @@ def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> 
     return _gather_objects(tag, payload)
 
 
-def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
+def mesh_reduce(tag: str, data: _Value, reduce_fn: Callable[[list[_Value]], _Result]) -> _Result:
     """`reduce_fn` of the list of every replica's `data`, whose tensors are on the CPU."""
     return reduce_fn(_gather_objects(tag, api.to_host(data)))

@@ -2,7 +2,6 @@
 
 import collections
 import math
-from typing import Any
 
 from torch_weft import api
 
@@ -35,7 +34,7 @@ def _counters() -> dict[str, int]:
     return {name: count for name, count in (counts | _fallbacks()).items() if count}
 
 
-def _metrics() -> dict[str, tuple[int, float, tuple[Any, ...]]]:
+def _metrics() -> dict[str, tuple[int, float, tuple[()]]]:
     """The count, the total in nanoseconds (NaN where it is not measured), and no samples."""
     now = api.metrics()
     totals = {
@@ -58,7 +57,7 @@ def metric_names() -> list[str]:
     return list(_metrics())
 
 
-def metric_data(name: str) -> tuple[int, float, tuple[Any, ...]] | None:
+def metric_data(name: str) -> tuple[int, float, tuple[()]] | None:
     return _metrics().get(name)
 
 

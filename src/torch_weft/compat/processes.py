@@ -4,7 +4,6 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch_weft import api, spmd
 from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.runtime.options import options
+from torch_weft.types import Kwargs
 
 
 def world_size() -> int:
@@ -45,8 +45,8 @@ def join(always: bool = False) -> None:
 
 
 def launch(
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
+    fn: Callable[..., object],
+    args: Sequence[object] = (),
     start_method: str = "spawn",
     debug_single_process: bool = False,
 ) -> None:
@@ -54,8 +54,8 @@ def launch(
 
 
 def spawn(
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
+    fn: Callable[..., object],
+    args: Sequence[object] = (),
     nprocs: int | None = None,
     join: bool = True,
     daemon: bool = False,
@@ -78,7 +78,12 @@ def spawn(
 
 
 def _start_rank(
-    rank: int, count: int, store: str, settings: Any, fn: Callable[..., Any], args: Sequence[Any]
+    rank: int,
+    count: int,
+    store: str,
+    settings: Kwargs,
+    fn: Callable[..., object],
+    args: Sequence[object],
 ) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
@@ -88,6 +93,6 @@ def _start_rank(
     api.synchronize()
 
 
-def _run(fn: Callable[..., Any], args: Sequence[Any]) -> None:
+def _run(fn: Callable[..., object], args: Sequence[object]) -> None:
     join()
     fn(global_ordinal(), *args)

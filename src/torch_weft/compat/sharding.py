@@ -53,7 +53,10 @@ class ShardingSpec:
     partition_spec: spmd.Spec
 
 
-def shard_batch(batch: Any, sharding: ShardingSpec | Mapping[str, ShardingSpec] | None) -> Any:
+BatchSharding = ShardingSpec | Mapping[str, ShardingSpec] | None
+
+
+def shard_batch(batch: Any, sharding: BatchSharding) -> object:
     """A spec applies to the tensors of its rank. A batch that is a dict may have one per key."""
     if sharding is None:
         return batch

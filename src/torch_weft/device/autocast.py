@@ -1,8 +1,8 @@
 """`torch.autocast("weft")`, with CUDA's policy: which operators run in which precision."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeGuard
 
 import torch
 
@@ -11,14 +11,15 @@ from torch_weft.dispatch.signatures import tensors_in
 from torch_weft.dispatch.tensors import DEVICE_TYPE, is_weft
 from torch_weft.internals.ecosystem_names import without_autocast
 from torch_weft.internals.torch_names import OpOverload, has_kernel, overloads
+from torch_weft.types import Args, Kernel, Kwargs
 
 # Given the operator and its arguments, the dtype to cast them to, or None to leave them.
-Policy = Callable[[OpOverload, Sequence[Any], dict[str, Any]], torch.dtype | None]
+Policy = Callable[[OpOverload, Args, Kwargs], torch.dtype | None]
 
 _KEY = "AutocastPrivateUse1"
 
 
-def _is_eligible(value: Any) -> bool:
+def _is_eligible(value: object) -> TypeGuard[torch.Tensor]:
     return (
         isinstance(value, torch.Tensor)
         and is_weft(value)
@@ -27,24 +28,24 @@ def _is_eligible(value: Any) -> bool:
     )
 
 
-def _lower_precision(*_: Any) -> torch.dtype:
+def _lower_precision(*_: object) -> torch.dtype:
     return torch.get_autocast_dtype(DEVICE_TYPE)
 
 
-def _float32(*_: Any) -> torch.dtype:
+def _float32(*_: object) -> torch.dtype:
     return torch.float32
 
 
-def _float32_unless_given(op: OpOverload, args: Sequence[Any], kwargs: Any) -> torch.dtype | None:
+def _float32_unless_given(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     return torch.float32 if with_defaults(op, args, kwargs).get("dtype") is None else None
 
 
-def _widest(op: OpOverload, args: Sequence[Any], kwargs: Any) -> torch.dtype:
+def _widest(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.dtype:
     dtypes = (tensor.dtype for tensor in tensors_in(args, kwargs) if _is_eligible(tensor))
     return functools.reduce(torch.promote_types, dtypes, _lower_precision())
 
 
-def _banned(*_: Any) -> None:
+def _banned(*_: object) -> None:
     raise RuntimeError(
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. "
         "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss, without the sigmoid."
@@ -88,20 +89,20 @@ def _operators(names: str) -> Iterator[OpOverload]:
             yield from (op for op in overloads(packet) if has_kernel(op, "AutocastCUDA"))
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def _cast(value: object, dtype: torch.dtype) -> object:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]
     return value.to(dtype) if _is_eligible(value) else value
 
 
-def _kernel(op: OpOverload, policy: Policy) -> Callable[..., Any]:
-    def cast_first(*args: Any, **kwargs: Any) -> Any:
+def _kernel(op: OpOverload, policy: Policy) -> Kernel:
+    def cast_first(*args: object, **kwargs: object) -> object:
         dtype = policy(op, args, kwargs)
         with without_autocast():
             if dtype is None:
                 return op(*args, **kwargs)
             cast_kwargs = {name: _cast(value, dtype) for name, value in kwargs.items()}
-            return op(*_cast(list(args), dtype), **cast_kwargs)
+            return op(*(_cast(value, dtype) for value in args), **cast_kwargs)
 
     return cast_first
 

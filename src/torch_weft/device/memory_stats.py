@@ -6,7 +6,6 @@ XLA's allocator adds its own figures on the platforms where it keeps any.
 
 import gc
 import os
-from typing import Any
 
 from torch_weft.graph.tape import Cell
 from torch_weft.runtime.backend import backend, started
@@ -20,7 +19,7 @@ def _allocator_stats() -> dict[str, int]:
     return (running and running.device.memory_stats()) or {}
 
 
-def nested_stats(device: Any = None) -> dict[str, Any]:
+def nested_stats(device: object = None) -> dict[str, dict[str, dict[str, int]]]:
     global _allocator_peak_seen
     allocator = _allocator_stats()
     allocated = sum(cell.layout.nbytes for cell in gc.get_referrers(Cell) if type(cell) is Cell)
@@ -35,13 +34,13 @@ def nested_stats(device: Any = None) -> dict[str, Any]:
     return stats | {"active_bytes": stats["allocated_bytes"]}
 
 
-def reset_peaks(device: Any = None) -> None:
+def reset_peaks(device: object = None) -> None:
     for name, stat in nested_stats().items():
         if name in _peaks:
             _peaks[name] = stat["all"]["current"]
 
 
-def free_and_total(device: Any = None) -> tuple[int, int]:
+def free_and_total(device: object = None) -> tuple[int, int]:
     backend()
     allocator = _allocator_stats()
     if limit := allocator.get("bytes_limit"):

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+from types import NotImplementedType
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 
@@ -11,10 +11,12 @@ from torch_weft.compiler.rules import schemas
 from torch_weft.dispatch.fallback import run_on_cpu
 from torch_weft.internals.sparse_names import borrowed_kernel, from_parts, operators_for, parts
 from torch_weft.internals.torch_names import OpOverload
+from torch_weft.types import Kernel
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
-Kernel = Callable[..., Any]
+# NotImplemented sends the call to the fallback.
+Attempt: TypeAlias = Tensor | NotImplementedType
 
 # The CPU's kernels for these only call other operators: they are the ones that CUDA uses too.
 # Any other may follow a data pointer, and ours lead nowhere.
@@ -47,7 +49,7 @@ def install(library: torch.library.Library) -> None:
         library.impl(op, _refuse_compressed, "SparseCsrPrivateUse1")
 
 
-def _refuse_compressed(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_compressed(*args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError(
         "the weft device has no compressed sparse layouts (CSR, CSC, BSR, BSC): convert the tensor "
         "on the CPU with to_sparse_coo() or to_dense()"
@@ -68,7 +70,7 @@ def coalesce(x: Tensor) -> Tensor:
     return from_parts(indices, values, x.shape, True)
 
 
-def add(x: Any, y: Any, *, alpha: Any = 1) -> Tensor:
+def add(x: Tensor, y: Tensor, *, alpha: complex = 1) -> Tensor:
     if not _is_sparse(y):
         raise RuntimeError("add(sparse, dense) is not supported. Use add(dense, sparse) instead.")
     dtype = torch.result_type(x, y)
@@ -88,7 +90,7 @@ def add(x: Any, y: Any, *, alpha: Any = 1) -> Tensor:
     return coalesce(total) if is_overfull or (x.is_coalesced() and y.is_coalesced()) else total
 
 
-def add_(x: Tensor, y: Any, *, alpha: Any = 1) -> Tensor:
+def add_(x: Tensor, y: Tensor, *, alpha: complex = 1) -> Tensor:
     """Into a dense tensor, it touches only the stored positions."""
     if x.is_sparse:
         return _store(add(x, y, alpha=alpha), x)
@@ -101,7 +103,7 @@ def add_(x: Tensor, y: Any, *, alpha: Any = 1) -> Tensor:
     return x.index_put_(tuple(indices), values, accumulate=True)
 
 
-def mul(x: Any, y: Any) -> Any:
+def mul(x: Any, y: Any) -> Attempt:
     x, y = (x, y) if _is_sparse(x) else (y, x)
     if _is_sparse(y) or not (_is_scalar(y) or y.shape == x.shape):
         return NotImplemented
@@ -110,14 +112,14 @@ def mul(x: Any, y: Any) -> Any:
     return from_parts(indices.clone(), values * factor, x.shape, x.is_coalesced())
 
 
-def div(x: Any, y: Any) -> Any:
+def div(x: Tensor, y: Any) -> Attempt:
     if not _is_sparse(x) or _is_sparse(y) or not _is_scalar(y):
         return NotImplemented
     indices, values = parts(x)
     return from_parts(indices.clone(), values / y, x.shape, x.is_coalesced())
 
 
-def sparse_mask(x: Tensor, mask: Tensor) -> Any:
+def sparse_mask(x: Tensor, mask: Tensor) -> Attempt:
     if x.is_sparse or not mask.is_sparse:
         return NotImplemented
     _check_same_shape("sparse_mask", x, mask)
@@ -125,7 +127,7 @@ def sparse_mask(x: Tensor, mask: Tensor) -> Any:
     return from_parts(indices.clone(), _values_at(x, indices), x.shape, mask.is_coalesced())
 
 
-def mm(a: Tensor, b: Tensor) -> Any:
+def mm(a: Tensor, b: Tensor) -> Attempt:
     if a.is_sparse == b.is_sparse:
         return NotImplemented
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
@@ -141,7 +143,7 @@ def mm(a: Tensor, b: Tensor) -> Any:
     return b.new_zeros(a.shape[0], b.shape[1]).index_add_(0, rows, products)
 
 
-def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: complex = 1) -> Attempt:
     if x.is_sparse or (product := mm(a, b)) is NotImplemented:
         return NotImplemented
     x, product = x.expand_as(product), _scaled(product, alpha)
@@ -176,7 +178,7 @@ def _subtracting(adding: Kernel) -> Kernel:
 def _storing(function: Kernel) -> Kernel:
     """The in-place and `out=` forms of `function`."""
 
-    def kernel(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    def kernel(*args: Tensor, out: Tensor | None = None, **kwargs: object) -> object:
         result, destination = function(*args, **kwargs), args[0] if out is None else out
         if result is NotImplemented:
             return result
@@ -188,7 +190,7 @@ def _storing(function: Kernel) -> Kernel:
 
 
 def _or_fallback(op: OpOverload, function: Kernel) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         result = function(*args, **kwargs)
         return run_on_cpu(op, *args, **kwargs) if result is NotImplemented else result
 
@@ -209,17 +211,17 @@ def _values_at(dense: Tensor, indices: Tensor) -> Tensor:
     return dense.expand(indices.shape[1], *dense.shape).clone()
 
 
-def _scaled(values: Tensor, factor: Any) -> Tensor:
+def _scaled(values: Tensor, factor: complex) -> Tensor:
     if isinstance(factor, float) and not (values.is_floating_point() or values.is_complex()):
         raise RuntimeError("For integral input tensors, alpha must not be a floating point number.")
     return values if factor == 1 else values * factor
 
 
-def _is_sparse(value: Any) -> bool:
+def _is_sparse(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_sparse
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return not isinstance(value, Tensor) or not value.ndim
 
 

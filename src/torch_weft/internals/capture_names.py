@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_weft.types import Kernel
+
 _C: Any = torch._C
 
 # Replayed writes must count, or autograd would accept a saved tensor that has been overwritten.
@@ -20,7 +22,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def read_saved_values(node: Any) -> None:
+def read_saved_values(node: torch.autograd.graph.Node) -> None:
     """Raises if a backward pass has freed them."""
     for name in dir(node):
         if name.startswith("_saved_"):
@@ -35,7 +37,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def tensor_checker(tensors: list[torch.Tensor]) -> Any:
+def tensor_checker(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     """Dynamo's guard: one C++ call that compares type, dtype, shape, strides and requires_grad."""
     guards = _C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -51,7 +53,7 @@ def is_intercepted() -> bool:
     )
 
 
-def function_modes() -> list[Any]:
+def function_modes() -> list[object]:
     """The active `TorchFunctionMode`s. A default device is one, and stands as that device."""
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
     return [getattr(mode, "device", mode) for mode in modes]
@@ -64,13 +66,13 @@ def hide_from_dynamo(code: CodeType) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
-def register_dynamo_backend(backend: Callable[..., Any], name: str) -> None:
+def register_dynamo_backend(backend: Kernel, name: str) -> None:
     from torch._dynamo import register_backend  # not on import: it takes seconds
 
     register_backend(backend, name=name)
 
 
-def through_aot_autograd(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+def through_aot_autograd(compile_graph: Kernel) -> Kernel:
     """A Dynamo backend that gives `compile_graph` pure ATen graphs, forward and backward."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func

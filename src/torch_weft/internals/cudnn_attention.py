@@ -7,13 +7,13 @@ moves them, the callers' trial fails and they take the plain formula.
 
 import importlib
 import inspect
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 
 
-def _bindings(is_causal: bool) -> tuple[Any, Any]:
+def _bindings(is_causal: bool) -> tuple[ModuleType, object]:
     module = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
     if not module.check_compute_capability("8.0"):
         raise NotImplementedError("cuDNN's flash attention needs an Ampere GPU or a later one")
@@ -47,9 +47,9 @@ def backward(
     version = module.check_cudnn_version()
     module.check_is_flash_attention(query, key, value, layout, version, False, is_training=True)
     # No bias, lengths, offsets or page tables.
-    unused: list[Any] = [jnp.zeros(0, query.dtype)] * 7
+    unused: list[object] = [jnp.zeros(0, query.dtype)] * 7
     rule = module._dot_product_attention_bwd_rule
-    by_version: dict[str, Any] = {"is_training": True}
+    by_version: dict[str, object] = {"is_training": True}
     if "score_mod" in inspect.signature(rule).parameters:  # as jax 0.12 has it
         by_version, unused = {"score_mod": None, "cudnn_version": version}, [*unused, ()]
     gradients = rule(

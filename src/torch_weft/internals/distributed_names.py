@@ -27,14 +27,16 @@ def coordinator() -> Any:
 def bind_cpu_collectives(address: str, interface: str | None) -> None:
     """JAX has no setting for where Gloo listens: it takes whatever the host's name resolves to."""
 
-    def make_client() -> Any:
+    def make_client() -> object:
         where = {"interface": interface} if interface else {"hostname": address}
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(coordinator(), **where))
 
     register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def local_launcher(executable: Any) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:
+def local_launcher(
+    executable: Any,
+) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:
     """Runs a program of many processes on this one's arrays.
 
     The public way wraps each input in a global array and unwraps each output, in Python.

@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 # `record_function` goes through the dispatcher, and costs microseconds with no profiler running.
-fast_record_function: Any = torch._C._profiler._RecordFunctionFast
+fast_record_function = torch._C._profiler._RecordFunctionFast
 
 
 @contextlib.contextmanager
@@ -23,4 +22,4 @@ def announcing_export() -> Iterator[None]:
 
 
 # `Module.to` hands its arguments to this, so a mode must know it to rename a device there.
-parse_to: Any = torch._C._nn._parse_to
+parse_to = torch._C._nn._parse_to

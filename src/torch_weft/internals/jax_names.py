@@ -17,7 +17,7 @@ release_uploaded_sources = _jax.collect_garbage  # those that XLA has finished w
 single_device_sharding = sharding_impls.SingleDeviceSharding  # jax 0.12 deprecates the public name
 
 
-def upload(source: np.ndarray, device: Any, sharding: Any) -> jax.Array:
+def upload(source: np.ndarray, device: jax.Device, sharding: jax.sharding.Sharding) -> jax.Array:
     """On the CPU platform, the array shares the source's memory if that is aligned."""
     array_type = _array_type(source.shape, source.dtype)
     return _device_put(array_type, sharding, [source], [device], enable_x64=True)

@@ -1,12 +1,13 @@
 """PyTorch's private names for sparse tensors."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torch_weft.internals.torch_names import OpOverload
+from torch_weft.types import Kernel
 
 _C: Any = torch._C
 
@@ -20,7 +21,7 @@ def operators_for(dispatch_key: str) -> Iterator[OpOverload]:
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def borrowed_kernel(op: OpOverload, dispatch_key: str) -> Callable[..., Any]:
+def borrowed_kernel(op: OpOverload, dispatch_key: str) -> Kernel:
     """Another backend's kernel. Calling one takes a key set, which has no public constructor."""
     keys = _C.DispatchKeySet(getattr(_C.DispatchKey, dispatch_key))
     return functools.partial(torch.library.get_kernel(op, dispatch_key).call_boxed, keys)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import UntypedStorage
 
 _C: Any = torch._C
 _DEVICE = torch.device(_C._get_privateuse1_backend_name(), 0)
@@ -18,7 +19,7 @@ _ADDRESS_MASK = (1 << 61) - 64
 _next_address = 0
 
 
-def _swap_by_fields() -> Callable[[Any, Any], None]:
+def _swap_by_fields() -> Callable[[UntypedStorage, UntypedStorage], None]:
     """torch 2.11 cannot swap. Find the two fields by giving them values that nothing else has."""
     words = ctypes.c_int64 * _WORDS_SEARCHED
     address_mark, size_mark = 0x5EF7_ADD4_E550_0000, 0x5EF7_5123_0000
@@ -28,7 +29,7 @@ def _swap_by_fields() -> Callable[[Any, Any], None]:
         raise ImportError("the address and size of a storage cannot be set")
     address_field, size_field = found.index(address_mark), found.index(size_mark)
 
-    def swap(storage: Any, spare: Any) -> None:
+    def swap(storage: UntypedStorage, spare: UntypedStorage) -> None:
         fields, new = words.from_address(storage._cdata), words.from_address(spare._cdata)
         fields[address_field], fields[size_field] = new[address_field], new[size_field]
 
@@ -38,7 +39,7 @@ def _swap_by_fields() -> Callable[[Any, Any], None]:
 _swap = getattr(_C.StorageBase, "_swap_data_ptr_", None) or _swap_by_fields()
 
 
-def give_size(storage: Any, nbytes: int) -> None:
+def give_size(storage: UntypedStorage, nbytes: int) -> None:
     """Give an empty storage a size and an address, or empty a full one. Needs the lock."""
     global _next_address
     address = _next_address

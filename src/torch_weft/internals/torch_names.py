@@ -10,6 +10,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from torch_weft.types import Kernel
+
 __all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
 
 _C: Any = torch._C
@@ -31,7 +33,7 @@ set_neg_bit = _C._set_neg
 # The public DLPack functions negotiate in Python, which costs twenty times the exchange.
 from_dlpack = _C._from_dlpack
 
-DECOMPOSITIONS: dict[Any, Any] = torch._decomp.decomposition_table
+DECOMPOSITIONS: dict[Any, Kernel] = torch._decomp.decomposition_table
 CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 _BACKEND_SELECT = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
@@ -67,16 +69,16 @@ def with_own_warnings(function: Callable[[], _Result]) -> _Result:
     return outcome[0]
 
 
-def schema(op: OpOverload) -> Any:
+def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def entry_point(op: OpOverload) -> Any:
+def entry_point(op: OpOverload) -> Kernel:
     """The C++ function behind `op`, which saves a Python frame per call."""
     return op._op
 
 
-def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
+def cpu_kernel(op: OpOverload) -> Kernel:
     """The CPU's kernel, for any device's tensors. Only for operators that touch no data."""
     return functools.partial(torch.library.get_kernel(op, "CPU").call_boxed, CPU_KEYS)
 
