@@ -32,7 +32,7 @@ def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device
 
 
 def device_type(device: object = None) -> str:
-    return backend().platform.upper()
+    return backend().platform.name.upper()
 
 
 def sync(wait: bool = False, reset_scope: bool = True) -> None:

@@ -16,7 +16,7 @@ from torch_weft.dispatch.tensors import DEVICE, DEVICE_TYPE
 from torch_weft.dispatch.transfers import check_device
 from torch_weft.internals.ecosystem_names import set_metaclass
 from torch_weft.patches import registry
-from torch_weft.runtime.allocator import release_freed_memory
+from torch_weft.platforms.host_memory import release_freed_memory
 
 
 def _nothing_to_do(*_: object) -> None:

@@ -1,7 +1,9 @@
-"""Declares the changes that `internals` makes on request. It is a layer below the registry."""
+"""Declares the changes that are made in the layers below the registry, which cannot import it."""
 
 from torch_weft.internals import cache_names, distributed_names, interop_names
 from torch_weft.patches import registry
+from torch_weft.platforms import host_memory
+from torch_weft.runtime import backend
 
 registry.each_time(
     "torch.compiler: the flags of `is_compiling` and `is_exporting`",
@@ -20,3 +22,23 @@ registry.each_time(
     "They are emptied, because JAX keeps a trace of each function for every shape, without limit.",
     when="many operators have been compiled",
 )(cache_names.clear_traces)
+
+_FIRST_USE = "the device is first used"
+
+registry.each_time(
+    "os.environ: `XLA_PYTHON_CLIENT_PREALLOCATE`, unless it is set",
+    "JAX would take three quarters of a GPU's memory at once.",
+    when=_FIRST_USE,
+)(backend.find_device)
+
+registry.each_time(
+    "jax.config: `jax_num_cpu_devices`, with the option `virtual_devices`",
+    "It splits the CPU into that many devices.",
+    when=_FIRST_USE,
+)(backend.backend)
+
+registry.each_time(
+    "glibc: the settings of `malloc`, with the option `keep_freed_memory` on the CPU platform",
+    "It would map a program's large blocks anew at every launch.",
+    when=_FIRST_USE,
+)(host_memory.keep_freed_memory)
