@@ -1,13 +1,11 @@
 """What the rules that take indices share: bounds checks, reducing scatters, and compaction."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, cast, is_inexact, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, cast, is_inexact, widen
 
 # An index expression in NumPy's terms.
 Where = tuple[Array | slice, ...]
@@ -26,7 +24,7 @@ def along(dim: int, index: Array | slice) -> Where:
     return (*[slice(None)] * dim, index)
 
 
-def read_at(x: Array, where: Where, out: Any) -> Array:
+def read_at(x: Array, where: Where, out: ArrayType) -> Array:
     """`x[where]`, in the shape of `out`. XLA cannot gather from an empty array."""
     if not x.size or not out.size:
         return jnp.zeros(out.shape, x.dtype)
@@ -56,7 +54,7 @@ def reduce_at(
     return result / cast(counts, x.dtype) if is_inexact(x.dtype) else result // counts
 
 
-def identity(reduction: str, dtype: Any) -> Array:
+def identity(reduction: str, dtype: DType) -> Array:
     if reduction not in ("amax", "amin"):
         return cast(int(reduction == "prod"), dtype)
     if dtype == np.bool_:

@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
+from jax.typing import ArrayLike
 
 from torch_weft.compiler.rules.context import require, target
-from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.rules.dtypes import Array, DType
+from torch_weft.internals.torch_names import OpOverload
 
 # Why an operator failed, by a part of its name. LAPACK's `info` fills the braces.
 _FAILURES = {
@@ -30,9 +32,12 @@ _FAILURES = {
 # jaxlib hands a batch of 200,000 operations or more to XLA's threads and blocks one of them to
 # wait for it, so as many such calls at once as there are threads never finish. This stays below.
 _MAX_LAPACK_BATCH_WORK = 200_000 // 64
+Results = TypeVar("Results")  # an array, or several
 
 
-def per_matrix(function: Callable[..., Any], *arrays: Array, ranks: Sequence[int] = ()) -> Any:
+def per_matrix(
+    function: Callable[..., Results], *arrays: Array, ranks: Sequence[int] = ()
+) -> Results:
     """Map `function` over the broadcast batch. Every call to LAPACK must go through this.
 
     `function` takes arrays of `ranks` dimensions, by default matrices, and factors or solves with
@@ -49,7 +54,7 @@ def per_matrix(function: Callable[..., Any], *arrays: Array, ranks: Sequence[int
         else:
             mapped[i] = jnp.broadcast_to(x, batch + shape).reshape(math.prod(batch), *shape)
 
-    def call(own: dict[int, Array]) -> Any:
+    def call(own: dict[int, Array]) -> Results:
         return function(*((shared | own)[i] for i in range(len(arrays))))
 
     if not mapped:
@@ -70,7 +75,7 @@ def diagonal(a: Array) -> Array:
     return jnp.diagonal(a, axis1=-2, axis2=-1)
 
 
-def identity(shape: Sequence[int], dtype: Any) -> Array:
+def identity(shape: Sequence[int], dtype: DType) -> Array:
     return jnp.broadcast_to(jnp.eye(shape[-2], shape[-1], dtype=dtype), shape)
 
 
@@ -114,7 +119,7 @@ def first_zero_on_diagonal(a: Array) -> Array:
     return jnp.where(is_zero.any(-1), is_zero.argmax(-1) + 1, 0).astype(np.int32)
 
 
-def require_of_each(holds: Array, name: str, reason: str, detail: Any = 0) -> None:
+def require_of_each(holds: Array, name: str, reason: str, detail: ArrayLike = 0) -> None:
     """Raise `LinAlgError` for the first matrix of the batch for which `holds` is false."""
     element = "(Batch element {1}): " if holds.ndim else ""
     position = jnp.arange(holds.size).reshape(holds.shape)
@@ -131,10 +136,10 @@ def column_major(like: torch.Tensor) -> torch.Tensor:
     return like.new_empty(like.mT.shape).mT
 
 
-def with_column_major_results(op: Any, *positions: int) -> Callable[..., Any]:
+def with_column_major_results(op: OpOverload, *positions: int) -> Callable[..., list[torch.Tensor]]:
     """An `infer` for an operator whose meta kernel lays these results out by rows."""
 
-    def infer(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    def infer(*args: object, **kwargs: object) -> list[torch.Tensor]:
         returned = op(*args, **kwargs)
         results = returned if isinstance(returned, tuple) else (returned,)
         return [

@@ -7,18 +7,20 @@ gradient reads through the transposed table, so that nothing here scatters.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from torch_weft.compiler.rules.dtypes import Array
 
 OUTSIDE = -1
 # More taps than this are reduced over an axis of their own, not one by one.
 MAX_UNROLLED = 8
+Positions = TypeVar("Positions", np.ndarray, Array)
 
 
 def per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
@@ -31,7 +33,7 @@ def sliding(count: int, kernel: int, stride: int, padding: int, dilation: int = 
     return np.arange(count)[:, None] * stride - padding + np.arange(kernel) * dilation
 
 
-def is_inside(positions: Any, size: int) -> Any:
+def is_inside(positions: Positions, size: int) -> Positions:
     return (positions >= 0) & (positions < size)
 
 
@@ -40,7 +42,7 @@ def along(values: np.ndarray, axis: int, ndim: int) -> np.ndarray:
     return values.reshape(*values.shape, *[1] * (ndim - axis - values.ndim))
 
 
-def pick(x: Array, axis: int, positions: np.ndarray, fill: Any = 0) -> Array:
+def pick(x: Array, axis: int, positions: np.ndarray, fill: ArrayLike = 0) -> Array:
     """`x` at `positions`, whose shape replaces the axis. A position outside it gives `fill`."""
     flat, size = positions.ravel(), x.shape[axis]
     shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])

@@ -1,6 +1,6 @@
 """Arithmetic, rounding and clamping."""
 
-from typing import Any
+from types import NotImplementedType
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from jax import lax
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import (
     Array,
+    ArrayType,
     Number,
     cast,
     is_complex,
@@ -72,23 +73,25 @@ def scaled(x: Array, factor: Number) -> Array:
     return x if is_constant(factor) and factor == 1 else x * cast(factor, x.dtype)
 
 
-def _with_alpha(x: Any, y: Any, alpha: Number, out: Any) -> tuple[Array, Array]:
+def _with_alpha(
+    x: Array | Number, y: Array | Number, alpha: Number, out: ArrayType
+) -> tuple[Array, Array]:
     dtype = computation_dtype(out, x, y)
     return _by_parts(cast(x, dtype)), scaled(_by_parts(cast(y, dtype)), alpha)
 
 
 @rule(aten.add, varying=(ALL,))
-def add(x: Any, y: Any, alpha: Number, *, out: Any) -> Array:
+def add(x: Array | Number, y: Array | Number, alpha: Number, *, out: ArrayType) -> Array:
     return jnp.add(*_with_alpha(x, y, alpha, out))
 
 
 @rule(aten.sub, varying=(ALL,))
-def sub(x: Any, y: Any, alpha: Number, *, out: Any) -> Array:
+def sub(x: Array | Number, y: Array | Number, alpha: Number, *, out: ArrayType) -> Array:
     return jnp.subtract(*_with_alpha(x, y, alpha, out))
 
 
 @rule(aten.rsub, varying=(ALL,), is_pointwise=True)
-def rsub(x: Any, y: Any, alpha: Number, *, out: Any) -> Array:
+def rsub(x: Array | Number, y: Array | Number, alpha: Number, *, out: ArrayType) -> Array:
     return sub(y, x, alpha, out=out)
 
 
@@ -163,7 +166,7 @@ def nan_to_num(x: Array, nan: Number, posinf: Number, neginf: Number) -> Array:
 
 
 @rule(aten.nextafter)
-def nextafter(x: Any, towards: Any, *, out: Any) -> Array:
+def nextafter(x: Array | Number, towards: Array | Number, *, out: ArrayType) -> Array:
     return jnp.nextafter(cast(x, out.dtype), cast(towards, out.dtype))
 
 
@@ -173,7 +176,7 @@ def frexp(x: Array) -> tuple[Array, Array]:
 
 
 @rule(aten.ldexp.Tensor)
-def ldexp(x: Any, exponent: Any, *, out: Any) -> Array:
+def ldexp(x: Array | Number, exponent: Array | Number, *, out: ArrayType) -> Array:
     x = widen(cast(x, out.dtype))
     if is_complex(x.dtype) or is_inexact(result_type(exponent)):
         return x * jnp.power(2, cast(exponent, x.dtype))
@@ -226,7 +229,9 @@ def floor_divide(x: Array, y: Array) -> Array:
 
 
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode, varying=(ALL,), can_fail=True)
-def rounded_div(x: Any, y: Any, rounding_mode: str | None, *, out: Any) -> Array:
+def rounded_div(
+    x: Array | Number, y: Array | Number, rounding_mode: str | None, *, out: ArrayType
+) -> Array:
     dtype = computation_dtype(out, x, y)
     x, y = cast(x, dtype), cast(y, dtype)
     if rounding_mode == "floor":
@@ -240,7 +245,7 @@ def rounded_div(x: Any, y: Any, rounding_mode: str | None, *, out: Any) -> Array
 
 
 @rule(aten.pow, varying=(ALL,))
-def power(base: Any, exponent: Any, *, out: Any) -> Array:
+def power(base: Array | Number, exponent: Array | Number, *, out: ArrayType) -> Array:
     dtype = computation_dtype(out, base, exponent)
     base = cast(base, dtype)
     if is_constant(exponent) and is_inexact(dtype):
@@ -276,7 +281,7 @@ def _integer_power(base: Array, exponent: Array) -> Array:
 
 
 @composite(aten.pow.Tensor_Scalar)
-def check_exponent(base: torch.Tensor, exponent: Number) -> Any:
+def check_exponent(base: torch.Tensor, exponent: Number) -> NotImplementedType:
     if (
         type(exponent) is int
         and exponent < 0

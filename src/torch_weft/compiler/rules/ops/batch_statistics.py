@@ -3,7 +3,7 @@
 PyTorch has them on accelerators only, so they are composites.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -31,7 +31,13 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return rough + error.nan_to_num(0, 0, 0), variance
 
 
-def _update(running: Any, mean: Tensor, variance: Tensor, count: Any, momentum: float) -> None:
+def _update(
+    running: Sequence[Tensor | None],
+    mean: Tensor,
+    variance: Tensor,
+    count: Tensor | int,
+    momentum: float,
+) -> None:
     for old, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
         if old is not None:
             old.copy_(momentum * new + (1 - momentum) * old)
@@ -55,9 +61,17 @@ def update_statistics(
 
 @composite(aten.batch_norm_gather_stats_with_counts.default, probe=False)
 @composite(aten.batch_norm_gather_stats.default, probe=False)
-def gather_statistics(x: Tensor, means: Tensor, scales: Tensor, *rest: Any) -> Any:
+def gather_statistics(
+    x: Tensor,
+    means: Tensor,
+    scales: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+    eps: float,
+    counts: Tensor | int,
+) -> tuple[Tensor, Tensor]:
     """`means` and `scales` have a row for each process."""
-    *running, momentum, eps, counts = rest
     if not isinstance(counts, Tensor):
         counts = means.new_full((len(means),), counts)
     counts = counts.to(means.dtype)[:, None]
@@ -67,7 +81,7 @@ def gather_statistics(x: Tensor, means: Tensor, scales: Tensor, *rest: Any) -> A
     mean = rough + error
     spreads = (scales.pow(-2) - eps).clamp_min(0) + (means - rough - error).square()
     variance = torch.where(counts > 0, spreads * counts, 0).sum(0) / count
-    _update(running, mean, variance, count, momentum)
+    _update((running_mean, running_var), mean, variance, count, momentum)
     return mean, (variance + eps).rsqrt()
 
 

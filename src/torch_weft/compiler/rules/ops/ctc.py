@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
+from jax.typing import ArrayLike
 
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, cast
@@ -38,7 +39,9 @@ def _emissions(log_probs: Array, labels: Array, lengths: Lengths) -> Array:
     return jnp.where(exists, emitted, -jnp.inf)
 
 
-def _sweep(emitted: Array, labels: Array, first_time: Any, entries: Any, direction: int) -> Array:
+def _sweep(
+    emitted: Array, labels: Array, first_time: ArrayLike, entries: ArrayLike, direction: int
+) -> Array:
     """The log-probability of the paths that begin at `entries` and reach each state."""
     states = np.arange(labels.shape[1])
     may_skip = labels != pick(labels, 1, states - 2 * direction)
@@ -113,12 +116,14 @@ def ctc_loss_backward(
 
 # The lengths decide the shape of alpha, so they are read.
 @composite(aten._ctc_loss.Tensor, probe=False)
-def ctc_loss_with_tensors(log_probs: torch.Tensor, targets: torch.Tensor, *rest: Any) -> Any:
+def ctc_loss_with_tensors(
+    log_probs: torch.Tensor, targets: torch.Tensor, *rest: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
     lengths = (tensor.reshape(-1).tolist() for tensor in rest[:2])
     return aten._ctc_loss.default(log_probs, targets, *lengths, *rest[2:])
 
 
 @composite(aten._ctc_loss_backward.Tensor, probe=False)
-def ctc_loss_backward_with_tensors(*args: Any) -> Any:
+def ctc_loss_backward_with_tensors(*args: Any) -> torch.Tensor:
     lengths = (tensor.reshape(-1).tolist() for tensor in args[3:5])
     return aten._ctc_loss_backward.default(*args[:3], *lengths, *args[5:])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.rules.dtypes import Array, ArrayType
 from torch_weft.compiler.rules.table import aten, rule
 
 
@@ -39,7 +39,7 @@ def _gradient(grad: Array, a: Array, b: Array, p: float, distances: Array) -> Ar
 
 
 @rule(aten._cdist_backward)
-def cdist_backward(grad: Array, *rest: Any, out: Any) -> Array:
+def cdist_backward(grad: Array, *rest: Any, out: ArrayType) -> Array:
     return _gradient(grad, *rest) if grad.size else jnp.zeros(out.shape)
 
 

@@ -1,17 +1,15 @@
 """Embedding tables."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, Number, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, widen
 from torch_weft.compiler.rules.indices import read_at, reduce_at, require_in_bounds
 from torch_weft.compiler.rules.table import aten, rule
 
 
 @rule(aten.embedding, can_fail=True)
-def embedding(weight: Array, indices: Array, *gradient_options: Any, out: Any) -> Array:
+def embedding(weight: Array, indices: Array, *gradient_options: object, out: ArrayType) -> Array:
     rows = len(weight)
     message = f"index {{}} is out of range for an embedding of {rows} rows"
     require((indices >= 0) & (indices < rows), IndexError, message, indices)

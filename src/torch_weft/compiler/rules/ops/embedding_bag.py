@@ -1,5 +1,7 @@
 """Embedding bags. The auxiliary results mean what the CPU's do, so either can feed a gradient."""
 
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,23 +10,23 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast, widen
 from torch_weft.compiler.rules.indices import reduce_at, segment_ids
 from torch_weft.compiler.rules.table import aten, composite, rule
+from torch_weft.internals.torch_names import OpOverloadPacket
 
 Tensor = torch.Tensor
 _SUM, _MEAN, _MAX = range(3)
 
 
-def _infer_as_on_cpu(op: Any) -> Any:
+def _infer_as_on_cpu(op: OpOverloadPacket) -> Callable[..., list[Tensor]]:
     """The meta kernel gives the auxiliary results CUDA's shapes. Ask the CPU about a small call."""
 
-    def infer(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> list[Tensor]:
+    def infer(weight: Tensor, indices: Tensor, offsets: Tensor, *options: object) -> list[Tensor]:
         bags = len(op(weight, indices, offsets, *options)[0])
-        table, *small = (_shrunk(value) for value in (weight, indices, offsets, *options))
-        _, owners, sizes, argmax = op(table, *small)
+        _, owners, sizes, argmax = op(*map(_shrunk, (weight, indices, offsets, *options)))
         shape = (bags, weight.shape[1])
-        counted = len(offsets) if len(sizes) == len(small[1]) else bags
+        counted = len(offsets) if len(sizes) == min(len(offsets), 2) else bags
         return [
             weight.new_empty(shape),
             torch.empty(len(indices) if len(owners) else 0, dtype=owners.dtype, device="meta"),
@@ -35,7 +37,7 @@ def _infer_as_on_cpu(op: Any) -> Any:
     return infer
 
 
-def _shrunk(value: Any) -> Any:
+def _shrunk(value: object) -> object:
     """Zeros on the CPU. The innermost stride is kept, since it picks the kernel."""
     if not isinstance(value, Tensor):
         return value
@@ -61,7 +63,7 @@ def embedding_bag(
     include_last_offset: bool,
     padding_index: int,
     *,
-    out: Any,
+    out: Sequence[ArrayType],
 ) -> tuple[Array, ...]:
     """Returns the bags, the bag of each index, the size of each bag, and the rows of the maxima."""
     indices, bags = indices.ravel(), out[0].shape[0]
@@ -128,8 +130,8 @@ def embedding_bag_sparse_backward(
     scale_by_frequency: bool,
     mode: int,
     sparse: bool,
-    *rest: Any,
-) -> Any:
+    *rest: object,
+) -> Tensor | NotImplementedType:
     if not sparse:
         return NotImplemented
     if len(owners) != len(indices):

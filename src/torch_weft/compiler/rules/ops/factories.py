@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +9,10 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.arguments import refuse_what_cpu_refuses
-from torch_weft.compiler.rules.dtypes import Array, Number, cast, is_complex
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, Number, cast, is_complex
 from torch_weft.compiler.rules.elementwise import divide
 from torch_weft.compiler.rules.table import ALL, aten, composite, rule
-from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.internals.torch_names import OpOverload, plain_kernels
 
 
 @rule(aten.fill, varying=("value",), overwrites=True)
@@ -22,7 +21,9 @@ def fill(x: Array, value: Array | Number) -> Array:
 
 
 @composite(aten.scalar_tensor.default)
-def scalar_tensor(value: Number, *, dtype: Any, device: Any, **_: Any) -> torch.Tensor:
+def scalar_tensor(
+    value: Number, *, dtype: torch.dtype | None, device: torch.device | None, **_: object
+) -> torch.Tensor:
     """As in `where(mask, x, -1e9)`. What `fill_` refuses as too large, the CPU may take as inf."""
     if dtype in (torch.float16, torch.bfloat16):
         with plain_kernels():
@@ -45,7 +46,7 @@ def convert(x: Array) -> Array:
     return x  # every result is cast to its recorded dtype
 
 
-def _infer_count(end: Number, *, dtype: Any = None, **_: Any) -> torch.Tensor:
+def _infer_count(end: Number, *, dtype: torch.dtype | None = None, **_: object) -> torch.Tensor:
     _check_range(0, end, 1)
     dtype = torch.arange(type(end)(0), dtype=dtype, device="cpu").dtype
     length = int(end) if dtype == torch.int64 else math.ceil(end)
@@ -53,13 +54,19 @@ def _infer_count(end: Number, *, dtype: Any = None, **_: Any) -> torch.Tensor:
 
 
 @rule(aten.arange.default, infer=_infer_count)
-def count_up(end: Number, *, out: Any) -> Array:
+def count_up(end: Number, *, out: ArrayType) -> Array:
     return lax.iota(np.int32 if out.size < 1 << 31 else np.int64, out.size)
 
 
 @composite(aten.arange.start, aten.arange.start_step)
 def arange(
-    start: Number, end: Number, step: Number = 1, *, dtype: Any, device: Any, **_: Any
+    start: Number,
+    end: Number,
+    step: Number = 1,
+    *,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    **_: object,
 ) -> torch.Tensor:
     """A count and some arithmetic, so that only the length is part of the program."""
     if dtype is None:
@@ -81,7 +88,13 @@ def arange(
 
 @composite(aten.range.step)
 def closed_range(
-    start: Number, end: Number, step: Number, *, dtype: Any, device: Any, **_: Any
+    start: Number,
+    end: Number,
+    step: Number,
+    *,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    **_: object,
 ) -> torch.Tensor:
     dtype = dtype or torch.get_default_dtype()
     refuse_what_cpu_refuses(aten.range.step, None, 0, 1, 1, dtype=dtype)
@@ -103,7 +116,7 @@ def _check_range(start: Number, end: Number, step: Number) -> None:
 
 
 def _progression(
-    start: Number, step: Number, length: int, dtype: torch.dtype, device: Any
+    start: Number, step: Number, length: int, dtype: torch.dtype, device: torch.device | None
 ) -> torch.Tensor:
     exact = torch.float64 if dtype.is_floating_point else torch.int64
     if not dtype.is_floating_point:
@@ -121,34 +134,41 @@ def _evenly_spaced(start: Array, end: Array, steps: int) -> Array:
     return jnp.where(index < steps // 2, start + step * index, end - step * (steps - 1 - index))
 
 
-def _ends(start: Number, end: Number, dtype: Any) -> tuple[Array, Array]:
+def _ends(start: Number, end: Number, dtype: DType) -> tuple[Array, Array]:
     exact = np.complex128 if is_complex(dtype) else np.float64
     return cast(cast(start, dtype), exact), cast(cast(end, dtype), exact)
 
 
-def _spacing_dtype(op: Any) -> Callable[..., torch.Tensor]:
+def _spacing_dtype(op: OpOverload) -> Callable[..., torch.Tensor]:
     """The CPU's dtype and errors, from a call with at most two steps."""
 
-    def infer(start: Number, end: Number, steps: int, *base: float, **options: Any) -> torch.Tensor:
-        sample = op(start, end, min(steps, 2), *base, dtype=options.get("dtype"), device="cpu")
+    def infer(
+        start: Number,
+        end: Number,
+        steps: int,
+        *base: float,
+        dtype: torch.dtype | None = None,
+        **_: object,
+    ) -> torch.Tensor:
+        sample = op(start, end, min(steps, 2), *base, dtype=dtype, device="cpu")
         return torch.empty(steps, dtype=sample.dtype, device="meta")
 
     return infer
 
 
 @rule(aten.linspace.default, varying=(ALL,), infer=_spacing_dtype(aten.linspace.default))
-def linspace(start: Number, end: Number, steps: int, *, out: Any) -> Array:
+def linspace(start: Number, end: Number, steps: int, *, out: ArrayType) -> Array:
     return _evenly_spaced(*_ends(start, end, out.dtype), steps)
 
 
 @rule(aten.logspace.default, varying=(ALL,), infer=_spacing_dtype(aten.logspace.default))
-def logspace(start: Number, end: Number, steps: int, base: Number, *, out: Any) -> Array:
+def logspace(start: Number, end: Number, steps: int, base: Number, *, out: ArrayType) -> Array:
     exponents = _evenly_spaced(*_ends(start, end, out.dtype), steps)
     return jnp.power(cast(base, exponents.dtype), exponents)
 
 
 @rule(aten.eye.default, aten.eye.m)
-def eye(*size: int, out: Any) -> Array:
+def eye(*size: int, out: ArrayType) -> Array:
     return jnp.eye(out.shape[0], out.shape[1], dtype=bool)
 
 
@@ -162,20 +182,26 @@ def _triangle_indices(firsts: Array, lengths: Array, count: int) -> Array:
 
 
 @rule(aten.tril_indices)
-def tril_indices(rows: int, columns: int, offset: int, *, out: Any) -> Array:
+def tril_indices(rows: int, columns: int, offset: int, *, out: ArrayType) -> Array:
     lengths = jnp.clip(jnp.arange(rows) + offset + 1, 0, columns)
     return _triangle_indices(jnp.zeros_like(lengths), lengths, out.shape[1])
 
 
 @rule(aten.triu_indices)
-def triu_indices(rows: int, columns: int, offset: int, *, out: Any) -> Array:
+def triu_indices(rows: int, columns: int, offset: int, *, out: ArrayType) -> Array:
     firsts = jnp.clip(jnp.arange(rows) + offset, 0, columns)
     return _triangle_indices(firsts, columns - firsts, out.shape[1])
 
 
 @composite(aten.kaiser_window.default, aten.kaiser_window.periodic, aten.kaiser_window.beta)
 def kaiser_window(
-    length: int, periodic: bool = True, beta: float = 12.0, *, dtype: Any, device: Any, **_: Any
+    length: int,
+    periodic: bool = True,
+    beta: float = 12.0,
+    *,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    **_: object,
 ) -> torch.Tensor:
     """The other windows are made of operators already."""
     refuse_what_cpu_refuses(aten.kaiser_window.default, None, min(length, 2), dtype=dtype)

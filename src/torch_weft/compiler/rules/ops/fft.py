@@ -1,13 +1,13 @@
 """Fourier transforms. `torch.fft`, `stft` and `istft` all come down to these three."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
 
 from torch_weft.compiler.rules.dtypes import Array
 from torch_weft.compiler.rules.table import aten, rule
+from torch_weft.internals.torch_names import OpOverload
 
 Dims = Sequence[int]
 
@@ -22,10 +22,10 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=lambda d: (-tensor.stride()[d], -tensor.shape[d]))
 
 
-def _in_cpu_order(op: Any) -> Callable[..., torch.Tensor]:
+def _in_cpu_order(op: OpOverload) -> Callable[..., torch.Tensor]:
     """The meta kernels have cuFFT's strides, or fail, so ask the CPU kernel about a miniature."""
 
-    def infer(x: torch.Tensor, dims: Dims, normalization: int, last: Any) -> torch.Tensor:
+    def infer(x: torch.Tensor, dims: Dims, normalization: int, last: int) -> torch.Tensor:
         shape = list(x.shape)
         if op is aten._fft_c2r.default:
             shape[dims[-1]] = last

@@ -1,17 +1,15 @@
 """Operators that read at the positions in an index tensor."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import lax
 
-from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.rules.dtypes import Array, ArrayType
 from torch_weft.compiler.rules.indices import along, read_at, require_in_bounds
 from torch_weft.compiler.rules.table import aten, rule
 
 
 @rule(aten.gather.default, can_fail=True)
-def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool, out: Any) -> Array:
+def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool, out: ArrayType) -> Array:
     if not index.size:
         return index
     x, index = jnp.atleast_1d(x, index)
@@ -25,7 +23,7 @@ def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool, out: Any) -> 
 
 
 @rule(aten.index_select.default, can_fail=True)
-def index_select(x: Array, dim: int, index: Array, *, out: Any) -> Array:
+def index_select(x: Array, dim: int, index: Array, *, out: ArrayType) -> Array:
     x = jnp.atleast_1d(x)
     dim %= x.ndim
     # The CPU has a kernel of its own for dimension 1, which raises another type.
@@ -34,6 +32,6 @@ def index_select(x: Array, dim: int, index: Array, *, out: Any) -> Array:
 
 
 @rule(aten.take.default, can_fail=True)
-def take(x: Array, index: Array, *, out: Any) -> Array:
+def take(x: Array, index: Array, *, out: ArrayType) -> Array:
     require_in_bounds(index, 0, x.size, wraps=True)
     return read_at(x.ravel(), (index,), out)

@@ -31,7 +31,7 @@ def _padded(point: Array, size: int, padding: int, align_corners: bool) -> Array
 
 def _taps(
     unit: Array, size: int, mode: int, padding: int, align_corners: bool
-) -> list[tuple[Array, Any]]:
+) -> list[tuple[Array, Array | int]]:
     """The positions along one axis that a coordinate in [-1, 1] reads, and their weights."""
     point = (unit + 1) * ((size - 1) / 2) if align_corners else (unit + 1) * (size / 2) - 0.5
     if mode == BICUBIC:
@@ -47,15 +47,15 @@ def _taps(
     return [(before, 1 - (point - before)), (before + 1, point - before)]
 
 
-def _sample_one(image: Array, grid: Array, *options: Any) -> Array:
+def _sample_one(image: Array, grid: Array, mode: int, padding: int, align_corners: bool) -> Array:
     channels, *sizes = image.shape
     pixels = image.reshape(channels, math.prod(sizes)).T
     # The grid lists the innermost axis first.
+    options = mode, padding, align_corners
     axes = [_taps(grid[..., -1 - i, None], size, *options) for i, size in enumerate(sizes)]
     total = jnp.zeros((*grid.shape[:-1], channels), image.dtype)
     for corner in itertools.product(*axes):
-        index: Any = 0
-        counts: Any = True
+        index, counts = jnp.zeros((), np.int32), jnp.ones((), bool)
         for (position, _), size in zip(corner, sizes, strict=True):
             index = index * size + cast(position, np.int32)
             counts &= is_inside(position, size)

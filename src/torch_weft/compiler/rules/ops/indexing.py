@@ -1,14 +1,14 @@
 """`x[indices]` and `x[indices] = values`, with integer tensors and boolean masks."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, cast
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast
 from torch_weft.compiler.rules.indices import (
     Where,
     along,
@@ -25,21 +25,21 @@ _PUTS = (aten.index_put.default, aten._index_put_impl.default)
 
 
 @composite(aten.index.Tensor)
-def index_with_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+def index_with_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | NotImplementedType:
     if not any(map(_is_mask, indices)):
         return NotImplemented
     return aten.index.Tensor(x, _without_masks(x, indices, torch.nonzero))
 
 
 @rule(aten.index.Tensor, can_fail=True)
-def index(x: Array, indices: Sequence[Array | None], *, out: Any) -> Array:
+def index(x: Array, indices: Sequence[Array | None], *, out: ArrayType) -> Array:
     return read_at(x, _checked(x, indices), out)
 
 
 @composite(*_PUTS)
 def index_put_with_masks(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, *_: bool
-) -> Any:
+) -> Tensor | NotImplementedType:
     """The rule takes a lone mask. Among other indices, a mask's count must be read."""
     if not any(map(_is_mask, indices)) or _lone_mask(indices) is not None:
         return NotImplemented
@@ -135,7 +135,9 @@ def _lone_mask(indices: Sequence[Tensor | None]) -> int | None:
     return given[0][0] if is_lone else None
 
 
-def _without_masks(x: Tensor, indices: Sequence[Tensor | None], nonzero: Any) -> list[Any]:
+def _without_masks(
+    x: Tensor, indices: Sequence[Tensor | None], nonzero: Callable[[Tensor], Tensor]
+) -> list[Tensor | None]:
     """Each mask becomes one integer index for every dimension that it covers."""
     expanded: list[Tensor | None] = []
     for index in indices:

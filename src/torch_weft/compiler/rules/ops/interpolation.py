@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from torch_weft.compiler.rules.dtypes import Array, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, DType, cast, widen
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.compiler.rules.windows import OUTSIDE, Taps, apply_taps, pull_back_taps
+
+Points = TypeVar("Points", np.ndarray, Array)
 
 
 class Axis(NamedTuple):
@@ -17,10 +19,10 @@ class Axis(NamedTuple):
     new_size: int
     factor: float | None  # the user's `scale_factor`
     align_corners: bool
-    real: Any  # the NumPy type to compute in
+    real: type[np.floating]  # the NumPy type to compute in
 
     @property
-    def step(self) -> Any:
+    def step(self) -> np.floating:
         """The distance between two outputs, in inputs."""
         if self.align_corners:
             return (
@@ -76,16 +78,16 @@ def _linear(axis: Axis) -> Taps:
     return Taps(axis.clamped(before + np.arange(2)), np.hstack([1 - way, way]))
 
 
-def cubic_weights(way: Any, a: float = -0.75) -> list[Any]:
+def cubic_weights(way: Points, a: float = -0.75) -> list[Points]:
     """Keys' kernel at the four inputs around a point that is `way` past the second."""
     return [_far(way + 1, a), _near(way, a), _near(1 - way, a), _far(2 - way, a)]
 
 
-def _near(distance: Any, a: float) -> Any:
+def _near(distance: Points, a: float) -> Points:
     return ((a + 2) * distance - (a + 3)) * distance * distance + 1
 
 
-def _far(distance: Any, a: float) -> Any:
+def _far(distance: Points, a: float) -> Points:
     return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
 
 
@@ -115,10 +117,16 @@ def _antialiased(radius: int, kernel: Callable[[np.ndarray], np.ndarray]) -> Mod
     return taps
 
 
-def _maps(mode: Mode, sizes: Sequence[int], counts: Sequence[int], options: Any, dtype: Any) -> Any:
+def _maps(
+    mode: Mode,
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    options: Sequence[float | None],
+    dtype: DType,
+) -> list[Taps]:
     """`options` are `align_corners`, if the mode has it, and one factor per axis."""
     rank = len(counts)
-    align_corners = len(options) > rank and options[0]
+    align_corners = len(options) > rank and bool(options[0])
     real = np.float64 if dtype in (np.float64, np.uint8) else np.float32
     return [
         mode(Axis(size, count, factor, align_corners, real))
@@ -126,7 +134,7 @@ def _maps(mode: Mode, sizes: Sequence[int], counts: Sequence[int], options: Any,
     ]
 
 
-def _resize(mode: Mode, x: Array, output_size: Sequence[int], *options: Any) -> Array:
+def _resize(mode: Mode, x: Array, output_size: Sequence[int], *options: float | None) -> Array:
     maps = _maps(mode, x.shape, output_size, options, x.dtype)
     if x.dtype != np.uint8:
         return apply_taps(widen(x), maps)
@@ -147,7 +155,11 @@ def _in_fixed_point(taps: Taps, x: Array, axis: int) -> Array:
 
 
 def _resize_backward(
-    mode: Mode, grad: Array, output_size: Sequence[int], input_size: Sequence[int], *options: Any
+    mode: Mode,
+    grad: Array,
+    output_size: Sequence[int],
+    input_size: Sequence[int],
+    *options: float | None,
 ) -> Array:
     maps = _maps(mode, input_size, output_size, options, grad.dtype)
     return pull_back_taps(widen(grad), maps, input_size)

@@ -6,7 +6,8 @@ the one that was swapped. A swap is not applied to the columns of L that came be
 
 import functools
 import math
-from typing import Any, NamedTuple
+from types import NotImplementedType
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -101,7 +102,9 @@ def _factor_one(hermitian: bool, a: Array) -> tuple[Array, Array, Array]:
 
 
 @composite(aten.linalg_ldl_factor_ex)
-def check_afterwards(a: torch.Tensor, hermitian: bool, check_errors: bool) -> Any:
+def check_afterwards(
+    a: torch.Tensor, hermitian: bool, check_errors: bool
+) -> tuple[torch.Tensor, ...] | NotImplementedType:
     if not check_errors:
         return NotImplemented
     packed, pivots, info = aten.linalg_ldl_factor_ex.default(a, hermitian=hermitian)
@@ -110,7 +113,7 @@ def check_afterwards(a: torch.Tensor, hermitian: bool, check_errors: bool) -> An
 
 
 @rule(aten.linalg_ldl_factor_ex)
-def ldl_factor(a: Array, hermitian: bool, check_errors: bool) -> Any:
+def ldl_factor(a: Array, hermitian: bool, check_errors: bool) -> tuple[Array | None, ...]:
     if not a.size:
         return None, None, jnp.zeros(a.shape[:-2], np.int32)
     return per_matrix(functools.partial(_factor_one, hermitian), a)

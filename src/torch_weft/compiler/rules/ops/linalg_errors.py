@@ -1,6 +1,6 @@
 """Turns LAPACK's `info` into `LinAlgError`, without waiting for it."""
 
-from typing import Any
+from types import NotImplementedType
 
 import torch
 
@@ -16,7 +16,9 @@ rule(check_factorization, can_fail=True, probe=False, infer=lambda *_: None)(che
 
 
 @composite(aten._linalg_check_errors)
-def route_factorizations(info: torch.Tensor, name: str, is_matrix: bool) -> Any:
+def route_factorizations(
+    info: torch.Tensor, name: str, is_matrix: bool
+) -> NotImplementedType | None:
     return check_factorization(info, name) if "_factor" in name else NotImplemented
 
 

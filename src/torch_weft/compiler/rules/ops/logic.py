@@ -1,6 +1,6 @@
 """Comparisons, logical and bitwise operators, and selection by a mask."""
 
-from typing import Any
+from types import NotImplementedType
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, cast, is_float
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, is_float
 from torch_weft.compiler.rules.elementwise import elementwise
 from torch_weft.compiler.rules.table import aten, composite, rule
 
@@ -50,17 +50,19 @@ def shift_right(x: Array, count: Array) -> Array:
 
 
 @rule(aten.where.self)
-def where(condition: Array, x: Any, y: Any, *, out: Any) -> Array:
+def where(condition: Array, x: Array | Number, y: Array | Number, *, out: ArrayType) -> Array:
     return jnp.where(condition, cast(x, out.dtype), cast(y, out.dtype))
 
 
 @rule(aten.masked_fill, varying=("value",))
-def masked_fill(x: Array, mask: Array, value: Any) -> Array:
+def masked_fill(x: Array, mask: Array, value: Array | Number) -> Array:
     return jnp.where(mask, cast(value, x.dtype), x)
 
 
 @composite(aten.masked_fill.Tensor)
-def check_masked_fill_by_tensor(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> Any:
+def check_masked_fill_by_tensor(
+    x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor
+) -> NotImplementedType:
     if value.is_complex() and not x.is_complex() and not value.ndim:
         message = f"value cannot be converted to type {x.dtype} without overflow"
         aten._assert_async.msg(value.imag == 0, message)

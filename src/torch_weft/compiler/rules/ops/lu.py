@@ -4,7 +4,7 @@ Pivots are LAPACK's: row `i` was swapped with row `pivots[i]`, both counted from
 """
 
 import functools
-from typing import Any
+from types import NotImplementedType
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,7 @@ from torch_weft.compiler.rules.matrices import (
 )
 from torch_weft.compiler.rules.ops.linalg_errors import check_factorization
 from torch_weft.compiler.rules.table import aten, composite, rule
+from torch_weft.internals.torch_names import OpOverload
 
 _PANEL_COLUMNS = 64
 
@@ -53,7 +54,9 @@ def _check_pivots(pivots: Array, rows: int) -> None:
 
 
 @composite(aten.linalg_lu_factor_ex, probe=False)  # the CPU kernel refuses pivot=False
-def route_lu_factor(a: torch.Tensor, pivot: bool, check_errors: bool) -> Any:
+def route_lu_factor(
+    a: torch.Tensor, pivot: bool, check_errors: bool
+) -> tuple[torch.Tensor, ...] | NotImplementedType:
     if pivot and not check_errors:
         return NotImplemented
     lu, pivots, info = aten.linalg_lu_factor_ex.default(a) if pivot else _lu_without_pivoting(a)
@@ -68,7 +71,7 @@ def lu_factor(a: Array, pivot: bool, check_errors: bool) -> tuple[Array, Array, 
     return lu, pivots, first_zero_on_diagonal(lu)
 
 
-def _infer_factors(a: torch.Tensor) -> Any:
+def _infer_factors(a: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if a.dtype not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
         raise NotImplementedError(f"LU factorization is not implemented for {a.dtype}")
     return aten.linalg_lu_factor_ex.default(a)
@@ -114,7 +117,9 @@ def _unpack(lu: Array, pivots: Array) -> tuple[Array, Array, Array]:
 
 
 @rule(aten.lu_unpack, can_fail=True)
-def lu_unpack(lu: Array, pivots: Array, unpack_data: bool, unpack_pivots: bool) -> Any:
+def lu_unpack(
+    lu: Array, pivots: Array, unpack_data: bool, unpack_pivots: bool
+) -> tuple[Array, Array, Array]:
     if not unpack_pivots:
         return _unpack(lu, _no_swaps(lu))
     _check_pivots(pivots, lu.shape[-2])
@@ -122,7 +127,7 @@ def lu_unpack(lu: Array, pivots: Array, unpack_data: bool, unpack_pivots: bool) 
 
 
 @composite(aten.linalg_lu, probe=False)
-def route_lu(a: torch.Tensor, pivot: bool) -> Any:
+def route_lu(a: torch.Tensor, pivot: bool) -> tuple[torch.Tensor, ...] | NotImplementedType:
     if pivot:
         return NotImplemented
     lu, pivots, _ = _lu_without_pivoting(a)
@@ -179,7 +184,9 @@ def inverse(a: Array, check_errors: bool) -> tuple[Array, Array]:
     return solve_factored(lu, pivots, identity(a.shape, a.dtype)), info
 
 
-def _factor_the_transpose(op: Any, a: torch.Tensor) -> Any:
+def _factor_the_transpose(
+    op: OpOverload, a: torch.Tensor
+) -> tuple[torch.Tensor, ...] | NotImplementedType:
     """PyTorch factors the transpose of a real, contiguous matrix, and its gradients rely on that.
 
     A rule cannot see strides, so it is handed the transpose.

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,10 @@ from torch_weft.compiler.rules.dtypes import Array, Number, widen
 from torch_weft.compiler.rules.moments import moments
 from torch_weft.compiler.rules.table import aten, composite, rule
 from torch_weft.internals.memory_formats import suggest_memory_format
+from torch_weft.types import Shape
+
+Tensor = torch.Tensor
+Tensors = tuple[Tensor, ...]
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -20,7 +25,7 @@ def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     return x if bias is None else x + widen(bias)
 
 
-def _statistics_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
+def _statistics_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
     """The CPU keeps statistics in the parameters' dtype, and its gradient expects them so."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None} or {x.dtype}
     allowed = ({x.dtype}, {torch.promote_types(x.dtype, torch.float32)})
@@ -29,18 +34,20 @@ def _statistics_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torc
     return dtypes.pop()
 
 
-def _in_same_format(x: torch.Tensor) -> torch.Tensor:
+def _in_same_format(x: Tensor) -> Tensor:
     """For a result like `x`, on the CPU: channels last or contiguous, and no other order."""
     return torch.empty_like(x, memory_format=suggest_memory_format(x))
 
 
-def _infer_layer_norm(x: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _infer_layer_norm(
+    x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensors:
     _, *statistics = aten.native_layer_norm(x, shape, weight, bias, eps)
     dtype = _statistics_dtype(x, weight, bias)
     return x.new_empty(x.shape), *(x.new_empty(s.shape, dtype=dtype) for s in statistics)
 
 
-def _infer_layer_norm_backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> Any:
+def _infer_layer_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     *_, weight, bias, output_mask = rest
     pairs = zip((x, weight, bias), output_mask, strict=True)
     return tuple(like.new_empty(like.shape) if wanted else None for like, wanted in pairs)
@@ -92,13 +99,17 @@ def _channels_last(x: Array) -> Array:
     return jnp.moveaxis(widen(x), 1, -1)
 
 
-def _infer_channel_gradients(x: torch.Tensor, like: Any, output_mask: Sequence[bool]) -> Any:
+def _infer_channel_gradients(
+    x: Tensor, like: Tensor, output_mask: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
     vector = x.new_empty(x.shape[1], dtype=like.dtype)
     pairs = zip((_in_same_format(x), vector, vector), output_mask, strict=True)
     return tuple(gradient if wanted else None for gradient, wanted in pairs)
 
 
-def _infer_group_norm(x: torch.Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+def _infer_group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: float
+) -> Tensors:
     _, *statistics = aten.native_group_norm(x, weight, bias, *rest)
     dtype = _statistics_dtype(x, weight, bias)
     return _in_same_format(x), *(s.to(dtype) for s in statistics)
@@ -148,7 +159,7 @@ def group_norm_backward(
     return grad_x.reshape(x.shape), sums[1].sum(0).ravel(), sums[0].sum(0).ravel()
 
 
-def _infer_batch_norm(x: torch.Tensor, *rest: Any) -> Any:
+def _infer_batch_norm(x: Tensor, *rest: Any) -> Tensors:
     """In evaluation the CPU saves no statistics, whereas the meta kernel does."""
     aten.native_batch_norm(x, *rest)
     training = rest[4]
@@ -156,7 +167,7 @@ def _infer_batch_norm(x: torch.Tensor, *rest: Any) -> Any:
     return _in_same_format(x), saved, saved
 
 
-def _infer_batch_norm_backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> Any:
+def _infer_batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     like = next((t for t in rest[:5] if t is not None), x)
     return _infer_channel_gradients(x, like, rest[-1])
 
@@ -207,7 +218,7 @@ def batch_norm_in_evaluation(*args: Any) -> list[Array]:
 
 
 @composite(aten.native_batch_norm.default)
-def choose_batch_norm(*args: Any) -> Any:
+def choose_batch_norm(*args: Any) -> Tensors | NotImplementedType:
     """Evaluation goes to the operator that does not write to the running statistics."""
     *tensors, training, momentum, eps = args
     if training:
@@ -218,16 +229,16 @@ def choose_batch_norm(*args: Any) -> Any:
 
 
 @composite(aten._native_batch_norm_legit.default, probe=False)
-def batch_norm_with_statistics(*args: Any) -> Any:
+def batch_norm_with_statistics(*args: object) -> Tensors:
     return aten.native_batch_norm(*args)
 
 
 @composite(aten._native_batch_norm_legit.no_stats, probe=False)
-def batch_norm_without_statistics(*args: Any) -> Any:
+def batch_norm_without_statistics(*args: object) -> Tensors:
     return aten.native_batch_norm(*args[:3], None, None, *args[3:])
 
 
-def _batch_norm_with_reserve(training: bool, x: torch.Tensor, *rest: Any) -> Any:
+def _batch_norm_with_reserve(training: bool, x: Tensor, *rest: object) -> Tensors:
     """The reserve is cuDNN's scratch memory."""
     results = aten.native_batch_norm(x, *rest[:4], training, *rest[4:])
     return *results, x.new_empty(0, dtype=torch.uint8)
@@ -238,7 +249,7 @@ for _op, _training in ((aten._batch_norm_with_update, True), (aten._batch_norm_n
 
 
 @composite(aten.batch_norm_backward.default, probe=False)
-def batch_norm_backward_with_reserve(*args: Any) -> Any:
+def batch_norm_backward_with_reserve(*args: object) -> Tensors:
     return aten.native_batch_norm_backward(*args[:-1])
 
 

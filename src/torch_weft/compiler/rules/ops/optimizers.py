@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,13 +12,13 @@ import torch
 from torch_weft.compiler.rules.dtypes import Array, Number, cast, is_constant, widen
 from torch_weft.compiler.rules.schemas import is_written
 from torch_weft.compiler.rules.table import ALL, aten, composite, rule
-from torch_weft.internals.torch_names import OpOverload, overloads, schema
+from torch_weft.internals.torch_names import OpOverload, OpOverloadPacket, overloads, schema
 
 # (parameter, gradient, *state, **hyperparameters) -> (parameter, *state). State in no use is None.
-Update = Callable[..., Sequence[Any]]
+Update = Callable[..., Sequence[Array | None]]
 
 
-def _fused(packet: Any) -> Callable[[Update], Update]:
+def _fused(packet: OpOverloadPacket) -> Callable[[Update], Update]:
     def register(update: Update) -> Update:
         for op in overloads(packet):
             composite(op)(functools.partial(_one_by_one, op))
@@ -28,7 +29,9 @@ def _fused(packet: Any) -> Callable[[Update], Update]:
     return register
 
 
-def _one_by_one(op: OpOverload, *lists: list[torch.Tensor], **options: Any) -> Any:
+def _one_by_one(
+    op: OpOverload, *lists: list[torch.Tensor], **options: object
+) -> NotImplementedType | None:
     """Parameters of one shape then share a signature, whichever others are in their group."""
     count = len(lists[0])
     if any(len(tensors) not in (0, count) for tensors in lists) or len(lists[1]) != count:
@@ -44,7 +47,7 @@ def _one_by_one(op: OpOverload, *lists: list[torch.Tensor], **options: Any) -> A
 def _check_alike(op: OpOverload, lists: Sequence[list[torch.Tensor]]) -> None:
     """PyTorch's kernels walk over the memory of all these in step."""
 
-    def form(x: torch.Tensor) -> Any:
+    def form(x: torch.Tensor) -> tuple[torch.dtype, torch.Size, list[int]]:
         return x.dtype, x.shape, [s for s, n in zip(x.stride(), x.shape, strict=True) if n > 1]
 
     wanted = form(lists[0][0])
@@ -64,20 +67,21 @@ def _step(
     maximize: bool,
     grad_scale: Array | None,
     found_inf: Array | None,
-    **options: Any,
+    lr: Array | Number,
+    **options: object,
 ) -> list[Array]:
     old: list[Any] = [widen(arrays[0]) if arrays else None for arrays in lists]
     parameter, grad, *state = old
     if grad_scale is not None:
         grad = grad / cast(grad_scale, grad.dtype).reshape(())
-    options["lr"] = cast(options["lr"], np.float64).reshape(())
+    options["lr"] = cast(lr, np.float64).reshape(())
     parameter, *state = update(parameter, -grad if maximize else grad, *state, **options)
     return [
         new if found_inf is None else jnp.where(found_inf.reshape(()) == 1, before, new)
         for argument, before, new in zip(
             schema(op).arguments, old, (parameter, grad, *state), strict=False
         )
-        if before is not None and is_written(argument)
+        if before is not None and new is not None and is_written(argument)
     ]
 
 
@@ -153,6 +157,8 @@ def adam(
 
 
 @_fused(aten._fused_adamw_)
-def adamw(parameter: Array, *rest: Any, lr: Array, weight_decay: Number, **options: Any) -> Any:
+def adamw(
+    parameter: Array, *rest: Array | None, lr: Array, weight_decay: Number, **options: object
+) -> Sequence[Array | None]:
     parameter = parameter * cast(1 - lr * weight_decay, parameter.dtype)
     return adam(parameter, *rest, lr=lr, weight_decay=0, **options)

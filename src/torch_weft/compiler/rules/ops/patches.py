@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from torch_weft.compiler.rules.dtypes import Array, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast, widen
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.compiler.rules.windows import pick, pull_back, sliding
+from torch_weft.types import Shape
 
 
 @rule(aten.im2col)
@@ -23,6 +23,8 @@ def to_columns(x: Array, *geometry: Sequence[int]) -> Array:
 
 
 @rule(aten.col2im)
-def from_columns(columns: Array, output_size: Any, *geometry: Sequence[int], out: Any) -> Array:
+def from_columns(
+    columns: Array, output_size: Shape, *geometry: Sequence[int], out: ArrayType
+) -> Array:
     columns = cast(columns, np.float32) if columns.dtype == np.bool_ else widen(columns)
     return pull_back(lambda x: to_columns(x, *geometry), out.shape, columns)

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from torch_weft.compiler.rules.dtypes import Array, cast
 from torch_weft.compiler.rules.elementwise import divide, elementwise
@@ -14,6 +14,7 @@ from torch_weft.compiler.rules.table import aten
 
 # (k, the polynomial of degree k, that of degree k - 1) -> that of degree k + 1
 Recurrence = Callable[[Array, Array, Array], Array]
+State = tuple[Array | int, Array, Array]  # the arguments of a `Recurrence`
 _MAX_HERMITE_DEGREE = {np.dtype(np.float32): 128, np.dtype(np.float64): 512}  # NaN beyond
 _MAX_CHEBYSHEV_STEPS = 8  # inside (-1, 1), higher degrees have a closed form
 
@@ -21,16 +22,16 @@ _MAX_CHEBYSHEV_STEPS = 8  # inside (-1, 1), higher degrees have a closed form
 def _recur(degree: Array, linear: Array, following: Recurrence) -> Array:
     degree, linear = jnp.broadcast_arrays(degree, linear)
 
-    def is_unfinished(state: Any) -> Array:
+    def is_unfinished(state: State) -> Array:
         k, current, _ = state
         return (cast(k, degree.dtype) < degree) & ~jnp.isnan(current)
 
-    def step(state: Any) -> Any:
+    def step(state: State) -> State:
         k, current, previous = state
         value = following(cast(k, linear.dtype), current, previous)
         return k + 1, jnp.where(is_unfinished(state), value, current), current
 
-    start = (1, linear, jnp.ones_like(linear))
+    start: State = (1, linear, jnp.ones_like(linear))
     _, value, _ = lax.while_loop(lambda state: is_unfinished(state).any(), step, start)
     return jnp.where(degree >= 1, value, degree == 0)
 
@@ -43,7 +44,7 @@ def _finite(degree: Array) -> Array:
 def _chebyshev(kind: str, is_shifted: bool, x: Array, degree: Array) -> Array:
     x, n = 2 * x - 1 if is_shifted else x, _finite(degree)
     angle = lax.acos(x)
-    forms: dict[str, tuple[Any, ...]] = {
+    forms: dict[str, tuple[Array, Array, ArrayLike, ArrayLike]] = {
         "t": (x, lax.cos(n * angle), 1, 1),
         "u": (2 * x, lax.sin((n + 1) * angle) / lax.sin(angle), n + 1, n + 1),
         "v": (2 * x - 1, lax.cos((n + 0.5) * angle) / lax.cos(angle / 2), 1, 2 * n + 1),

@@ -12,8 +12,8 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, cast, is_float, widen
-from torch_weft.compiler.rules.table import aten, composite, rule
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast, is_float, widen
+from torch_weft.compiler.rules.table import F, aten, composite, rule
 from torch_weft.compiler.rules.windows import (
     MAX_UNROLLED,
     OUTSIDE,
@@ -33,10 +33,10 @@ Candidate = tuple[Array, Array]  # a value, and its index in the flattened plane
 _NO_INDEX = np.int32(np.iinfo(np.int32).max)
 
 
-def _in_2d_and_3d(name: str, **properties: Any) -> Callable[[Any], Any]:
+def _in_2d_and_3d(name: str, **properties: object) -> Callable[[F], F]:
     """Register a rule that takes the number of pooled axes first. `{}` in `name` is that number."""
 
-    def register(lower: Any) -> Any:
+    def register(lower: F) -> F:
         for rank in (2, 3):
             op = getattr(aten, name.format(rank)).default
             rule(op, **properties)(functools.partial(lower, rank))
@@ -115,7 +115,7 @@ def _maximum_backward(grad: Array, x: Array, indices: Array, tables: list[np.nda
 
 
 @_in_2d_and_3d("max_pool{}d_with_indices")
-def max_pool(rank: int, x: Array, *geometry: Any, out: Any) -> Candidate:
+def max_pool(rank: int, x: Array, *geometry: Ints, out: Sequence[ArrayType]) -> Candidate:
     return _maximum(x, _sliding_tables(out[0].shape[-rank:], *geometry[:4]))
 
 
@@ -148,10 +148,8 @@ def fractional_max_pool(
         axis = len(outer) + index
         starts = _fractional_starts(samples[..., index, None], x.shape[axis] - width, count)
         starts = starts.reshape(*outer, *[1] * index, count, *[1] * (rank - 1 - index))
-        taps: list[Any] = [
-            tuple(jnp.take_along_axis(part, starts + tap, axis, mode="clip") for part in best)
-            for tap in range(width)
-        ]
+        take = functools.partial(jnp.take_along_axis, axis=axis, mode="clip")
+        taps = [(take(best[0], starts + tap), take(best[1], starts + tap)) for tap in range(width)]
         best = functools.reduce(_greater, taps)
     return best
 
@@ -178,7 +176,9 @@ def fractional_max_pool_backward(
 
 
 @_in_2d_and_3d("max_unpool{}d", can_fail=True)
-def max_unpool(rank: int, x: Array, indices: Array, output_size: Ints, *_: Any, out: Any) -> Array:
+def max_unpool(
+    rank: int, x: Array, indices: Array, output_size: Ints, *_: object, out: ArrayType
+) -> Array:
     size = "x".join(map(str, output_size))
     message = f"Found an invalid max index: {{}} (output volumes are of size {size})"
     require(is_inside(indices, math.prod(output_size)), RuntimeError, message, indices)
@@ -224,7 +224,7 @@ def _adaptive_average(sizes: Ints, counts: Ints) -> tuple[list[Taps], list[np.nd
 
 
 @_in_2d_and_3d("avg_pool{}d")
-def avg_pool(rank: int, x: Array, *options: Any, out: Any) -> Array:
+def avg_pool(rank: int, x: Array, *options: Any, out: ArrayType) -> Array:
     maps, factors = _sliding_average(x.shape[-rank:], out.shape[-rank:], *options)
     return _divided(apply_taps(widen(x), maps), factors)
 

@@ -1,19 +1,19 @@
 """QR factorization and Householder reflectors."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import torch
 from jax import lax
 
-from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.rules.dtypes import Array, ArrayType
 from torch_weft.compiler.rules.matrices import column_major, identity, per_matrix
 from torch_weft.compiler.rules.table import aten, rule
 
 
 @rule(aten.linalg_qr)
-def qr(a: Array, mode: str, *, out: Any) -> tuple[Array | None, Array]:
+def qr(a: Array, mode: str, *, out: Sequence[ArrayType]) -> tuple[Array | None, Array]:
     if mode == "r":
         return None, jnp.triu(geqrf(a)[0][..., : min(a.shape[-2:]), :])
     if not a.size:

@@ -1,7 +1,5 @@
 """Fake quantization: floats rounded to a grid of integers, for quantization-aware training."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -11,7 +9,7 @@ from torch_weft.compiler.rules.dtypes import Array, Number, cast, is_float, wide
 from torch_weft.compiler.rules.table import aten, rule
 
 
-def _infer(x: torch.Tensor, *parameters: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _infer(x: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 

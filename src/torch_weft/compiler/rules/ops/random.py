@@ -17,7 +17,7 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.arguments import refuse_what_cpu_refuses
-from torch_weft.compiler.rules.dtypes import Array, Number, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, Number, cast, widen
 from torch_weft.compiler.rules.elementwise import elementwise
 from torch_weft.compiler.rules.table import aten, rule
 
@@ -49,12 +49,12 @@ def jax_key(stream: Number) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def precision(info: Any) -> int:
+def precision(info: torch.finfo | np.finfo) -> int:
     """The significant bits of the type that a `finfo` describes."""
     return 1 - round(math.log2(float(info.eps)))
 
 
-def uniform(shape: Sequence[int], dtype: Any, stream: Number) -> Array:
+def uniform(shape: Sequence[int], dtype: DType, stream: Number) -> Array:
     """Multiples of 2 ** -precision in [0, 1), as float32 or float64."""
     digits = precision(jnp.finfo(dtype))
     index = lax.iota(np.uint64, math.prod(shape)).reshape(shape)
@@ -73,8 +73,15 @@ def _hash_steps(count: int, device: torch.device) -> torch.Tensor:
 _cpu_steps = functools.cache(functools.partial(_hash_steps, _CPU_CHUNK, torch.device("cpu")))
 
 
-def _uniform_with_torch(size: Sequence[int], *, stream: int, **options: Any) -> torch.Tensor:
-    result = torch.empty(size, dtype=options.get("dtype"), device=options["device"])
+def _uniform_with_torch(
+    size: Sequence[int],
+    *,
+    stream: int,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    **_: object,
+) -> torch.Tensor:
+    result = torch.empty(size, dtype=dtype, device=device)
     digits = precision(torch.finfo(result.dtype))
     flat = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
     word, per_hash = (torch.int64, 1) if digits > 32 else (torch.int32, 2)
@@ -93,7 +100,9 @@ def _xor_shift_(state: torch.Tensor, shift: int) -> torch.Tensor:
     return state.bitwise_xor_((state >> shift).bitwise_and_((1 << 64 - shift) - 1))
 
 
-def _infer_rand(size: Sequence[int], *, dtype: Any = None, **_: Any) -> torch.Tensor:
+def _infer_rand(
+    size: Sequence[int], *, dtype: torch.dtype | None = None, **_: object
+) -> torch.Tensor:
     refuse_what_cpu_refuses(aten.rand.generator, None, (1,), dtype=dtype)
     return torch.empty(size, dtype=dtype, device="meta")
 
@@ -105,7 +114,7 @@ def _infer_rand(size: Sequence[int], *, dtype: Any = None, **_: Any) -> torch.Te
     torch_kernel=_uniform_with_torch,
     infer=_infer_rand,
 )
-def rand(size: Sequence[int], *, out: Any, stream: Number) -> Array:
+def rand(size: Sequence[int], *, out: ArrayType, stream: Number) -> Array:
     real = jnp.finfo(out.dtype).dtype
     if real == out.dtype:
         return uniform(size, real, stream)
@@ -128,7 +137,7 @@ def _dropout_with_torch(
     return (x * keep).mul_(1 / (1 - p) if p < 1 else 0), numbers.bool()
 
 
-def _infer_dropout(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _infer_dropout(x: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
     """PyTorch's meta kernel takes a millisecond, which each new shape would pay."""
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 

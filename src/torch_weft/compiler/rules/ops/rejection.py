@@ -4,7 +4,6 @@ They have no PyTorch form: every speed runs them through XLA.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,35 +15,37 @@ from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, Number, cast
 from torch_weft.compiler.rules.ops.random import hashes, jax_key, uniform
 from torch_weft.compiler.rules.table import aten, rule
+from torch_weft.types import Shape
 
+Round = tuple[Array | int, Array, Array]  # its number, the samples, and which are still open
 _MAX_ROUNDS = 100  # each accepts 3 in 4 at least, unless a parameter is invalid
 _SMALL_RATE = 10  # below it, a Poisson sample is found by summing probabilities
 _MAX_SMALL_COUNT = 50  # such a rate exceeds this less than once in 2 ** 53
 
 
-def _like_broadcast(*args: Any, **_: Any) -> torch.Tensor:
+def _like_broadcast(*args: object, **_: object) -> torch.Tensor:
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     return tensors[0].new_empty(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)))
 
 
 def _until_accepted(
-    propose: Callable[..., tuple[Array, Array]], draws: int, shape: Any, stream: Number
+    propose: Callable[..., tuple[Array, Array]], draws: int, shape: Shape, stream: Number
 ) -> Array:
     """`propose` takes `draws` uniform arrays, and returns candidates and which to reject."""
     seed = hashes(0, stream)
 
-    def attempt(state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+    def attempt(state: Round) -> Round:
         number, sample, is_open = state
         candidate, is_rejected = propose(
             *uniform((draws, *shape), np.float64, hashes(number, seed))
         )
         return number + 1, jnp.where(is_open, candidate, sample), is_open & is_rejected
 
-    start = (1, jnp.zeros(shape, np.float64), jnp.ones(shape, bool))
+    start: Round = (1, jnp.zeros(shape, np.float64), jnp.ones(shape, bool))
     return lax.while_loop(lambda s: s[2].any() & (s[0] < _MAX_ROUNDS), attempt, start)[1]
 
 
-def _last_draw(shape: Any, stream: Number) -> Array:
+def _last_draw(shape: Shape, stream: Number) -> Array:
     """Independent of those of `_until_accepted`."""
     return uniform(shape, np.float64, hashes(1, stream))
 

@@ -1,15 +1,16 @@
 """Samplers that transform a fixed number of uniform draws. As composites they need no compile."""
 
 import math
-from typing import Any
 
 import torch
 
 from torch_weft.compiler.rules.arguments import refuse_what_cpu_refuses
 from torch_weft.compiler.rules.ops.random import as_signed, draw, precision
 from torch_weft.compiler.rules.table import aten, composite
+from torch_weft.types import Shape
 
 Tensor = torch.Tensor
+Generator = torch.Generator
 _INT64_MAX = (1 << 63) - 1
 _MAX_CATEGORIES = 1 << 24
 
@@ -18,7 +19,7 @@ def _require(holds: Tensor, message: str) -> None:
     aten._assert_async.msg(holds.all(), message)
 
 
-def _draw_doubles(shape: Any, device: Any, generator: Any) -> Tensor:
+def _draw_doubles(shape: Shape, device: torch.device | None, generator: Generator | None) -> Tensor:
     return torch.rand(shape, dtype=torch.float64, device=device, generator=generator)
 
 
@@ -27,7 +28,7 @@ def _parts(x: Tensor) -> Tensor:
 
 
 @composite(aten.uniform_.default)
-def uniform_(x: Tensor, low: float, high: float, generator: Any) -> Tensor:
+def uniform_(x: Tensor, low: float, high: float, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(aten.uniform_.default, x.dtype, low, high)
     if (low, high) == (0, 1):
         return x.copy_(torch.rand(x.shape, dtype=x.dtype, device=x.device, generator=generator))
@@ -38,30 +39,30 @@ def uniform_(x: Tensor, low: float, high: float, generator: Any) -> Tensor:
 
 
 @composite(aten.bernoulli_.float)
-def bernoulli_(x: Tensor, p: float, generator: Any) -> Tensor:
+def bernoulli_(x: Tensor, p: float, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(aten.bernoulli_.float, x.dtype, p)
     return x.copy_(draw(x, generator) < p)
 
 
 @composite(aten.bernoulli_.Tensor)
-def bernoulli_each_(x: Tensor, p: Tensor, generator: Any) -> Tensor:
+def bernoulli_each_(x: Tensor, p: Tensor, generator: Generator | None) -> Tensor:
     p = p.to(x.device)
     _require((p >= 0) & (p <= 1), "bernoulli expects all probabilities to be in [0, 1]")
     return x.copy_(draw(p.expand(x.shape), generator) < p)
 
 
 @composite(aten.bernoulli.default)
-def bernoulli(p: Tensor, generator: Any) -> Tensor:
+def bernoulli(p: Tensor, generator: Generator | None) -> Tensor:
     return bernoulli_each_(p.new_empty(p.shape), p, generator)
 
 
-def _exponentials(like: Tensor, generator: Any) -> Tensor:
+def _exponentials(like: Tensor, generator: Generator | None) -> Tensor:
     unit = draw(like, generator)
     # Never 0, since programs divide by it and take its logarithm.
     return unit.neg_().log1p_().neg_().clamp_min_(torch.finfo(unit.dtype).eps / 4)
 
 
-def _normals(like: Tensor, std: float, generator: Any) -> Tensor:
+def _normals(like: Tensor, std: float, generator: Generator | None) -> Tensor:
     """By Box and Muller's transform."""
     radius = draw(like, generator).neg_().log1p_().mul_(-2).sqrt_()
     normals = radius.mul_(draw(like, generator).mul_(2 * math.pi).cos_())
@@ -69,7 +70,7 @@ def _normals(like: Tensor, std: float, generator: Any) -> Tensor:
 
 
 @composite(aten.normal_.default)
-def normal_(x: Tensor, mean: float, std: float, generator: Any) -> Tensor:
+def normal_(x: Tensor, mean: float, std: float, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(aten.normal_.default, x.dtype, 0.0, std)
     parts = _parts(x)
     normals = _normals(parts, std * math.sqrt(0.5) if x.is_complex() else std, generator)
@@ -78,7 +79,7 @@ def normal_(x: Tensor, mean: float, std: float, generator: Any) -> Tensor:
 
 
 @composite(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
-def normal(mean: Any, std: Any, generator: Any) -> Tensor:
+def normal(mean: Tensor | float, std: Tensor | float, generator: Generator | None) -> Tensor:
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
     result = tensors[0].new_empty(torch.broadcast_shapes(*(t.shape for t in tensors)))
     if not isinstance(std, Tensor):
@@ -90,19 +91,19 @@ def normal(mean: Any, std: Any, generator: Any) -> Tensor:
 
 
 @composite(aten.log_normal_.default)
-def log_normal_(x: Tensor, mean: float, std: float, generator: Any) -> Tensor:
+def log_normal_(x: Tensor, mean: float, std: float, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(aten.log_normal_.default, x.dtype, mean, std)
     return x.copy_(_normals(x, std, generator).add_(mean).exp_())
 
 
 @composite(aten.exponential_.default)
-def exponential_(x: Tensor, rate: float, generator: Any) -> Tensor:
+def exponential_(x: Tensor, rate: float, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(aten.exponential_.default, x.dtype, rate)
     return x.copy_(_exponentials(x, generator).div_(rate))
 
 
 @composite(aten.geometric_.default)
-def geometric_(x: Tensor, p: float, generator: Any) -> Tensor:
+def geometric_(x: Tensor, p: float, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(aten.geometric_.default, x.dtype, p)
     # In float64, or two speeds would now and then round to different sides of an integer.
     unit = _draw_doubles(x.shape, x.device, generator)
@@ -110,12 +111,12 @@ def geometric_(x: Tensor, p: float, generator: Any) -> Tensor:
 
 
 @composite(aten.cauchy_.default)
-def cauchy_(x: Tensor, median: float, sigma: float, generator: Any) -> Tensor:
+def cauchy_(x: Tensor, median: float, sigma: float, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(aten.cauchy_.default, x.dtype, median, sigma)
     return x.copy_(draw(x, generator).sub_(0.5).mul_(math.pi).tan_().mul_(sigma).add_(median))
 
 
-def _integers_below(count: int, like: Tensor, generator: Any) -> Tensor:
+def _integers_below(count: int, like: Tensor, generator: Generator | None) -> Tensor:
     """As int64, whose bits are to be read as unsigned if `count` is beyond its range."""
     if count <= 1 << 32:
         return _draw_doubles(like.shape, like.device, generator).mul_(count).long()
@@ -135,7 +136,7 @@ def _round_down(value: int, dtype: torch.dtype) -> int:
 
 
 @composite(getattr(aten.random_, "from"))
-def random_from_(x: Tensor, low: int, high: int | None, generator: Any) -> Tensor:
+def random_from_(x: Tensor, low: int, high: int | None, generator: Generator | None) -> Tensor:
     refuse_what_cpu_refuses(getattr(aten.random_, "from"), x.dtype, low, high)
     if high is not None:
         last = high - 1
@@ -152,24 +153,33 @@ def random_from_(x: Tensor, low: int, high: int | None, generator: Any) -> Tenso
 
 
 @composite(aten.random_.to)
-def random_to_(x: Tensor, high: int, generator: Any) -> Tensor:
+def random_to_(x: Tensor, high: int, generator: Generator | None) -> Tensor:
     return random_from_(x, 0, high, generator)
 
 
 @composite(aten.random_.default)
-def random_(x: Tensor, generator: Any) -> Tensor:
+def random_(x: Tensor, generator: Generator | None) -> Tensor:
     return random_from_(x, 0, None, generator)
 
 
 @composite(aten.randperm.generator)
-def randperm(n: int, *, generator: Any, dtype: Any, device: Any, **_: Any) -> Tensor:
+def randperm(
+    n: int,
+    *,
+    generator: Generator | None,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    **_: object,
+) -> Tensor:
     # The CPU refuses a negative length, and more numbers than float16 can tell apart.
     refuse_what_cpu_refuses(aten.randperm.generator, None, min(n, 4096), dtype=dtype)
     return _draw_doubles((n,), device, generator).argsort(stable=True).to(dtype or torch.int64)
 
 
 @composite(aten.multinomial.default)
-def multinomial(weights: Tensor, count: int, replacement: bool, generator: Any) -> Tensor:
+def multinomial(
+    weights: Tensor, count: int, replacement: bool, generator: Generator | None
+) -> Tensor:
     _check_multinomial(weights, count, replacement)
     weights = weights.double()
     running = weights.cumsum(-1)
@@ -201,7 +211,7 @@ def _check_multinomial(weights: Tensor, count: int, replacement: bool) -> None:
 
 @composite(aten.rrelu_with_noise.default)
 def rrelu(
-    x: Tensor, noise: Tensor, low: float, high: float, training: bool, generator: Any
+    x: Tensor, noise: Tensor, low: float, high: float, training: bool, generator: Generator | None
 ) -> Tensor:
     if not training:
         return aten.leaky_relu(x, (low + high) / 2)

@@ -78,7 +78,7 @@ def _in_a_tree(combine: Callable[[State, State], State], elements: State, dim: i
 
         return jax.tree.map(choose, combine(earlier, state), state), None
 
-    return lax.scan(double_reach, elements, 1 << np.arange(31, dtype=np.int32))[0]
+    return lax.scan(double_reach, elements, 1 << jnp.arange(31, dtype=np.int32))[0]
 
 
 def _steadied(estimates: Array, rises: Array, falls: Array, dim: int) -> Array:

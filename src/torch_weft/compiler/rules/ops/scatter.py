@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +24,13 @@ _REDUCTIONS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
 
 @rule(aten.scatter_reduce.two, can_fail=True)
 def scatter_reduce(
-    x: Array, dim: int, index: Array, source: Array, reduce: Any, *, include_self: bool = True
+    x: Array,
+    dim: int,
+    index: Array,
+    source: Array,
+    reduce: str | None,
+    *,
+    include_self: bool = True,
 ) -> Array:
     if not index.size:
         return x
@@ -37,7 +42,7 @@ def scatter_reduce(
         for d in range(index.ndim)
     )
     source = lax.slice(source, [0] * index.ndim, index.shape)
-    reduction = _REDUCTIONS.get(reduce, reduce)
+    reduction = reduce and _REDUCTIONS.get(reduce, reduce)
     return reduce_at(target, where, source, reduction, include_self).reshape(x.shape)
 
 
@@ -66,11 +71,12 @@ def _update_slices(
     source: Array,
     reduction: str | None = None,
     include_self: bool = True,
-    **bounds: Any,
+    kind: type[Exception] = IndexError,
+    wraps: bool = False,
 ) -> Array:
     target, source = jnp.atleast_1d(x, source)
     dim %= target.ndim
-    require_in_bounds(index, dim, target.shape[dim], **bounds)
+    require_in_bounds(index, dim, target.shape[dim], kind, wraps)
     where = along(dim, index.ravel())
     return reduce_at(target, where, source, reduction, include_self).reshape(x.shape)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, Number, cast, result_type, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, result_type, widen
 from torch_weft.compiler.rules.elementwise import divide
 from torch_weft.compiler.rules.ops.reductions import aminmax
 from torch_weft.compiler.rules.table import aten, composite, rule
@@ -39,14 +38,20 @@ def _bisect(boundaries: Array, values: Array, right: bool) -> Array:
     return lax.fori_loop(0, length.bit_length(), halve, (low, low + length))[0]
 
 
-def _promoted(x: Any, y: Any) -> tuple[Array, Array]:
+def _promoted(x: Array | Number, y: Array | Number) -> tuple[Array, Array]:
     dtype = result_type(x, y)
     return cast(x, dtype), cast(y, dtype)
 
 
 @rule(aten.searchsorted, varying=("self",), can_fail=True)
 def searchsorted(
-    boundaries: Array, values: Any, *, right: bool, side: str | None, sorter: Array | None, **_: Any
+    boundaries: Array,
+    values: Array | Number,
+    *,
+    right: bool,
+    side: str | None,
+    sorter: Array | None,
+    **_: object,
 ) -> Array:
     if sorter is not None and sorter.size:
         is_valid = (sorter >= 0) & (sorter < sorter.shape[-1])
@@ -56,12 +61,14 @@ def searchsorted(
 
 
 @rule(aten.bucketize, varying=("self",))
-def bucketize(values: Any, boundaries: Array, *, out_int32: bool, right: bool) -> Array:
+def bucketize(values: Array | Number, boundaries: Array, *, out_int32: bool, right: bool) -> Array:
     return _bisect(*_promoted(boundaries, values), right)
 
 
 @rule(aten.isin, varying=("element", "test_element"))
-def isin(values: Any, candidates: Any, *, assume_unique: bool, invert: bool) -> Array:
+def isin(
+    values: Array | Number, candidates: Array | Number, *, assume_unique: bool, invert: bool
+) -> Array:
     values, candidates = _promoted(values, candidates)
     candidates = candidates.ravel()
     if min(candidates.size, values.size) <= _MAX_PAIRWISE:
@@ -95,15 +102,18 @@ def histc(x: Array, bins: int, low: Number, high: Number) -> Array:
 
 
 def _infer_counts(
-    points: torch.Tensor, edges: Sequence[torch.Tensor], **options: Any
+    points: torch.Tensor,
+    edges: Sequence[torch.Tensor],
+    *,
+    weight: torch.Tensor | None = None,
+    **_: object,
 ) -> torch.Tensor:
-    def small(tensor: Any, vector: bool = False) -> Any:
+    def small(tensor: torch.Tensor, vector: bool = False) -> torch.Tensor:
         shape = [
             min(n, 2) if vector or i < points.ndim - 1 else n for i, n in enumerate(tensor.shape)
         ]
         return torch.ones(shape, dtype=tensor.dtype, device="cpu")
 
-    weight = options.get("weight")
     if weight is not None and weight.numel() != math.prod(points.shape[:-1]):
         raise RuntimeError("torch.histogramdd: there must be one weight for each point")
     aten._histogramdd_from_bin_tensors(small(points), [small(e, vector=True) for e in edges])
@@ -112,7 +122,7 @@ def _infer_counts(
 
 @rule(aten._histogramdd_from_bin_tensors, infer=_infer_counts)
 def count_in_bins(
-    points: Array, edges: Sequence[Array], *, weight: Array | None, density: bool, out: Any
+    points: Array, edges: Sequence[Array], *, weight: Array | None, density: bool, out: ArrayType
 ) -> Array:
     points = points.reshape(math.prod(points.shape[:-1]), len(edges))
     bins, is_inside = jnp.zeros(len(points), np.int64), jnp.ones(len(points), bool)
@@ -127,7 +137,7 @@ def count_in_bins(
 
 @composite(aten._histogramdd_bin_edges)
 def bin_edges(
-    points: torch.Tensor, bins: Sequence[int], *, range: Range, **_: Any
+    points: torch.Tensor, bins: Sequence[int], *, range: Range, **_: object
 ) -> list[torch.Tensor]:
     if points.ndim < 2 or len(bins) != points.shape[-1] or min(bins, default=1) < 1:
         raise RuntimeError(
@@ -157,7 +167,7 @@ def _even_edges(like: torch.Tensor, low: float, high: float, bins: int) -> torch
 
 @composite(aten._histogramdd_from_bin_cts)
 def count_in_even_bins(
-    points: torch.Tensor, bins: Sequence[int], *, range: Range, **options: Any
+    points: torch.Tensor, bins: Sequence[int], *, range: Range, **options: object
 ) -> torch.Tensor:
     return aten._histogramdd_from_bin_tensors(
         points, bin_edges(points, bins, range=range), **options
@@ -166,7 +176,12 @@ def count_in_even_bins(
 
 @composite(aten.histogram.bins_tensor, aten.histogram.bin_ct)
 def histogram(
-    x: torch.Tensor, bins: Any, *, weight: torch.Tensor | None, density: bool, range: Range = None
+    x: torch.Tensor,
+    bins: torch.Tensor | int,
+    *,
+    weight: torch.Tensor | None,
+    density: bool,
+    range: Range = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     points, weight = x.reshape(-1, 1), None if weight is None else weight.flatten()
     edges = bins if isinstance(bins, torch.Tensor) else bin_edges(points, [bins], range=range)[0]

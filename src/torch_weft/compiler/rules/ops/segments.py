@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array, Number, cast, widen
+from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, widen
 from torch_weft.compiler.rules.indices import identity, reduce_at, segment_ids
 from torch_weft.compiler.rules.table import aten, rule
 
@@ -23,7 +22,9 @@ _REDUCTIONS = {"max": "amax", "min": "amin"} | {
 class _Segments:
     """Sees data as (batch, position, rest), and results as (batch, segment, rest)."""
 
-    def __init__(self, data: Array, lengths: Array | None, offsets: Any, axis: int) -> None:
+    def __init__(
+        self, data: Array, lengths: Array | None, offsets: Array | None, axis: int
+    ) -> None:
         axis %= data.ndim
         self._batch, self._rest = math.prod(data.shape[:axis]), math.prod(data.shape[axis + 1 :])
         self._axis = axis
@@ -53,20 +54,28 @@ class _Segments:
         return self.spread(self.reduce(cast(mask, np.int64), "sum"))
 
 
-def _infer(data: torch.Tensor, reduce: str, **options: Any) -> torch.Tensor:
+def _infer(
+    data: torch.Tensor,
+    reduce: str,
+    *,
+    lengths: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    axis: int = 0,
+    **options: object,
+) -> torch.Tensor:
     """The meta kernel checks nothing, and the CPU's needs lengths that add up."""
     if reduce not in _REDUCTIONS:
         raise RuntimeError(f"reduce must be sum, prod, mean, max or min, got {reduce}")
     if not data.is_floating_point():
         raise NotImplementedError(f"segment_reduce is not implemented for {data.dtype}")
-    axis = range(data.ndim)[options.get("axis", 0)]
-    for bounds in (options.get("lengths"), options.get("offsets")):
+    axis = range(data.ndim)[axis]
+    for bounds in (lengths, offsets):
         if bounds is not None and (bounds.ndim - 1, bounds.shape[:-1]) != (axis, data.shape[:axis]):
             raise RuntimeError(
                 f"segment_reduce(): lengths or offsets of shape {list(bounds.shape)} do not "
                 f"describe axis {axis} of data of shape {list(data.shape)}"
             )
-    return aten.segment_reduce(data, reduce, **{**options, "axis": axis})
+    return aten.segment_reduce(data, reduce, lengths=lengths, offsets=offsets, axis=axis, **options)
 
 
 @rule(aten.segment_reduce.default, can_fail=True, infer=_infer, probe=False)
@@ -80,7 +89,7 @@ def segment_reduce(
     axis: int,
     unsafe: bool,
     initial: Number,
-    out: Any,
+    out: ArrayType,
 ) -> Array:
     if offsets is None and lengths is not None and not unsafe:
         require(lengths >= 0, RuntimeError, "lengths contains the negative value {}", lengths)

@@ -4,7 +4,7 @@ They are often called once, as when a tensor is printed. So they are built from 
 PyTorch has kernels for, and need no compile until they are hot.
 """
 
-from typing import Any
+from types import NotImplementedType
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.rules.dtypes import Array, ArrayType
 from torch_weft.compiler.rules.indices import compact, segment_ids
 from torch_weft.compiler.rules.table import aten, composite, rule
 
@@ -27,7 +27,7 @@ def nonzero(x: Tensor) -> Tensor:
 
 
 @rule(aten.nonzero_static.default)
-def nonzero_static(x: Array, *, size: int, fill_value: int, out: Any) -> Array:
+def nonzero_static(x: Array, *, size: int, fill_value: int, out: ArrayType) -> Array:
     if not x.size or not out.size:
         return jnp.full(out.shape, fill_value)
     flat = compact(lax.iota(np.int64, x.size), x != 0, size, fill=-1)
@@ -43,7 +43,9 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 
 @composite(aten.repeat_interleave.Tensor)
-def repeat_interleave_of_unknown_size(repeats: Tensor, *, output_size: int | None) -> Any:
+def repeat_interleave_of_unknown_size(
+    repeats: Tensor, *, output_size: int | None
+) -> Tensor | NotImplementedType:
     if output_size is not None:
         return NotImplemented
     _infer_repeat_interleave(repeats, output_size=0)

@@ -1,26 +1,32 @@
 """Operators that move elements without computing on them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_weft.compiler.rules.dtypes import Array, Number, accumulation_dtype, cast, is_constant
+from torch_weft.compiler.rules.dtypes import (
+    Array,
+    ArrayType,
+    Number,
+    accumulation_dtype,
+    cast,
+    is_constant,
+)
 from torch_weft.compiler.rules.indices import along, reduce_at
 from torch_weft.compiler.rules.table import aten, rule
 
 
 @rule(aten.cat)
-def cat(tensors: Sequence[Array], dim: int, *, out: Any) -> Array:
+def cat(tensors: Sequence[Array], dim: int, *, out: ArrayType) -> Array:
     # PyTorch lets an empty vector stand among tensors of any rank.
     parts = [cast(x, out.dtype) for x in tensors if x.ndim == out.ndim and x.size]
     return jnp.concatenate(parts, dim) if parts else jnp.zeros(out.shape, out.dtype)
 
 
 @rule(aten.stack)
-def stack(tensors: Sequence[Array], dim: int, *, out: Any) -> Array:
+def stack(tensors: Sequence[Array], dim: int, *, out: ArrayType) -> Array:
     return jnp.stack([cast(x, out.dtype) for x in tensors], dim)
 
 
@@ -66,7 +72,7 @@ def triu(x: Array, diagonal: int) -> Array:
 
 
 @rule(aten.trace.default)
-def trace(x: Array, *, out: Any) -> Array:
+def trace(x: Array, *, out: ArrayType) -> Array:
     return cast(jnp.diagonal(x), accumulation_dtype(out.dtype)).sum()
 
 
@@ -76,7 +82,7 @@ def repeat(x: Array, repeats: Sequence[int]) -> Array:
 
 
 @rule(aten.pixel_shuffle.default)
-def pixel_shuffle(x: Array, factor: int, *, out: Any) -> Array:
+def pixel_shuffle(x: Array, factor: int, *, out: ArrayType) -> Array:
     if not x.size:
         return x
     blocks = x.reshape(-1, factor, factor, *x.shape[-2:])
@@ -84,7 +90,7 @@ def pixel_shuffle(x: Array, factor: int, *, out: Any) -> Array:
 
 
 @rule(aten.pixel_unshuffle.default)
-def pixel_unshuffle(x: Array, factor: int, *, out: Any) -> Array:
+def pixel_unshuffle(x: Array, factor: int, *, out: ArrayType) -> Array:
     if not x.size:
         return x
     blocks = x.reshape(-1, out.shape[-2], factor, out.shape[-1], factor)

@@ -1,7 +1,7 @@
 """The error function, the gamma function, and their relatives."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import jax.scipy.special
@@ -27,7 +27,7 @@ elementwise(aten.erfc)(lax.erfc)
 elementwise(aten.erfinv)(lax.erf_inv)
 
 
-def in_double(function: Any) -> Any:
+def in_double(function: Callable[..., Array]) -> Callable[..., Array]:
     """For formulas that cancel, or magnify an error, by more than float32 can spare."""
     return lambda *arrays: function(*(cast(x, np.float64) for x in arrays))
 

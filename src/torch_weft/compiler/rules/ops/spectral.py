@@ -1,13 +1,13 @@
 """Singular values and eigenvalues."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import torch
 from jax import lax
 
 from torch_weft.compiler.rules.context import require
-from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.rules.dtypes import Array, ArrayType
 from torch_weft.compiler.rules.matrices import (
     hermitian_from,
     identity,
@@ -26,7 +26,9 @@ def _has_no_nan(a: Array) -> Array:
     return ~jnp.isnan(a).any((-2, -1))
 
 
-def _iterate(decompose: Any, a: Array, name: str, values_name: str) -> list[Array]:
+def _iterate(
+    decompose: Callable[[Array], Sequence[Array]], a: Array, name: str, values_name: str
+) -> list[Array]:
     """`decompose(a)`, or NaN for a matrix that is not finite: LAPACK may never finish with one."""
     is_finite = jnp.isfinite(a).all((-2, -1))
 
@@ -45,22 +47,25 @@ def _iterate(decompose: Any, a: Array, name: str, values_name: str) -> list[Arra
     can_fail=True,
     infer=with_column_major_results(aten._linalg_svd.default, 0, 2),
 )
-def svd(a: Array, full_matrices: bool, compute_uv: bool, driver: str | None, *, out: Any) -> Any:
+def svd(
+    a: Array, full_matrices: bool, compute_uv: bool, driver: str | None, *, out: Sequence[ArrayType]
+) -> Sequence[Array | None]:
     if not a.size:
         u, vh = (identity(x.shape, a.dtype) if compute_uv else None for x in (out[0], out[2]))
         return u, None, vh
     require_of_each(_has_no_nan(a), "linalg.svd", _NOT_FINITE)
 
-    def decompose(a: Array) -> Any:
-        results = lax.linalg.svd(a, full_matrices=full_matrices, compute_uv=compute_uv)
-        return results if compute_uv else [results]
+    def decompose(a: Array) -> Sequence[Array]:
+        if not compute_uv:
+            return [lax.linalg.svd(a, full_matrices=full_matrices, compute_uv=False)]
+        return lax.linalg.svd(a, full_matrices=full_matrices, compute_uv=True)
 
     results = _iterate(decompose, a, "linalg.svd", "singular values")
     return results if compute_uv else (None, *results, None)
 
 
 @rule(aten._linalg_eigh, can_fail=True)
-def eigh(a: Array, triangle: str, compute_v: bool) -> Any:
+def eigh(a: Array, triangle: str, compute_v: bool) -> Sequence[Array | None]:
     if not a.size:
         return None, None
     upper = triangle.upper() == "U"
@@ -68,14 +73,14 @@ def eigh(a: Array, triangle: str, compute_v: bool) -> Any:
     if a.shape[-1] > 2:  # LAPACK solves smaller ones in closed form, and passes NaN on
         require_of_each(_has_no_nan(a), "linalg.eigh", _NOT_FINITE)
 
-    def decompose(a: Array) -> Any:
+    def decompose(a: Array) -> Sequence[Array]:
         return lax.linalg.eigh(a, lower=not upper, symmetrize_input=False)[::-1]
 
     return _iterate(decompose, a, "linalg.eigh", "eigenvalues")
 
 
 def _eig(a: Array, with_vectors: bool) -> list[Array]:
-    def decompose(a: Array) -> Any:
+    def decompose(a: Array) -> Sequence[Array]:
         return lax.linalg.eig(
             a, compute_left_eigenvectors=False, compute_right_eigenvectors=with_vectors
         )
@@ -84,15 +89,15 @@ def _eig(a: Array, with_vectors: bool) -> list[Array]:
 
 
 @rule(aten.linalg_eig, can_fail=True, infer=with_column_major_results(aten.linalg_eig.default, 1))
-def eig(a: Array) -> Any:
+def eig(a: Array) -> Sequence[Array | None]:
     message = "torch.linalg.eig: input tensor should not contain infs or NaNs."
     require(jnp.isfinite(a), RuntimeError, message)
     return _eig(a, with_vectors=True) if a.size else (None, None)
 
 
 @rule(aten._linalg_eigvals, can_fail=True)
-def eigvals(a: Array) -> Any:
-    return _eig(a, with_vectors=False) if a.size else a
+def eigvals(a: Array) -> Array:
+    return _eig(a, with_vectors=False)[0] if a.size else a
 
 
 @composite(aten.linalg_eigvals.out)
