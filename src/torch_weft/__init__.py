@@ -28,7 +28,8 @@ from torch_weft.replay import dynamo as _dynamo
 from torch_weft.replay import optimizers as _optimizers
 from torch_weft.replay.compiled import UncapturedWarning, compile
 from torch_weft.runtime.metrics import Metrics
-from torch_weft.runtime.programs import RecompileWarning
+from torch_weft.runtime.policy import RecompileWarning
+from torch_weft.runtime.verification import VerificationError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Metrics",
     "RecompileWarning",
     "UncapturedWarning",
+    "VerificationError",
     "call_jax",
     "compile",
     "configure",

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from torch_weft.compiler import pipeline
 from torch_weft.dispatch.tensors import DEVICE, cell_of, is_weft
 from torch_weft.dispatch.transfers import read_with
 from torch_weft.graph.drawing import Picture, draw
@@ -13,11 +14,11 @@ from torch_weft.graph.printer import format_graph
 from torch_weft.graph.tape import Cell, Segment
 from torch_weft.internals.torch_names import pytree
 from torch_weft.runtime import backend, events
-from torch_weft.runtime.compiler import compiler_options, lower_graph
 from torch_weft.runtime.events import Explanation
-from torch_weft.runtime.lower import ScalarInputs, jax_settings
+from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
+from torch_weft.runtime.placement import place
 from torch_weft.runtime.session import session
 from torch_weft.runtime.sharding import sharding_of
 from torch_weft.types import Kwargs
@@ -70,11 +71,11 @@ def hlo(*tensors: torch.Tensor, optimized: bool = False) -> str:
     with session.lock:
         segment = _segment_behind(tensors)
         shardings = [sharding_of(buffer.array) for buffer in segment.inputs]
-        lowered = lower_graph(segment.graph, segment.scalars, ScalarInputs((), ()), [], shardings)
-    if not optimized:
-        return lowered.as_text(debug_info=True)
-    with jax_settings():
-        return str(lowered.compile(compiler_options()).as_text())
+        work = segment.graph, segment.scalars, backend.current_target()
+        placement = place(segment.graph, shardings)
+    if optimized:
+        return str(pipeline.compile(*work, placement, Inspector()).executable.as_text())
+    return pipeline.lower(*work, placement, Inspector()).stablehlo.as_text(debug_info=True)
 
 
 def pending_graph(*tensors: torch.Tensor) -> str:
@@ -147,10 +148,10 @@ def _apply(changes: Kwargs) -> None:
     with session.lock:
         running = backend.started()
         platform = changes.get("platform", "auto")
-        if running and platform not in ("auto", running.platform):
+        if running and platform not in ("auto", running.platform.name):
             backend.find_device(platform)  # a missing platform is the more useful complaint
             raise RuntimeError(
-                f"the device already runs on {running.platform!r}: "
+                f"the device already runs on {running.platform.name!r}: "
                 "choose the platform before the first operator"
             )
         session.set_options(changes)

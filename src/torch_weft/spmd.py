@@ -57,7 +57,7 @@ class Mesh:
             raise ValueError(f"a mesh of shape {shape} needs a distinct name per axis, not {names}")
         if len(set(ids)) != len(ids) or not set(ids) <= set(range(device_count())):
             advice = ""
-            if backend().platform == "cpu" and max(ids) >= device_count():
+            if backend().platform.is_host and max(ids) >= device_count():
                 advice = f" Set virtual_devices={max(ids) + 1} before the first operator."
                 advice += " It was set too late." * (options.virtual_devices > device_count())
             raise ValueError(

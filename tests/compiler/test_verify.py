@@ -57,8 +57,8 @@ def test_a_wrong_rule_is_named_and_the_right_values_are_kept(change, verified, m
 
 @pytest.mark.parametrize("wrap", [lambda f: f, torch_weft.compile], ids=["loop", "replay"])
 def test_a_loop_goes_on_with_the_interpreter(wrap, verified, monkeypatch):
-    spoil(monkeypatch, aten.tanh.default, lambda y: -y)
-    state, weight = torch.randn(1 << 16, 64), torch.randn(64, 64) / 64
+    spoil(monkeypatch, aten.tanh.default, lambda y: y / 2)
+    state, weight = torch.randn(1 << 14, 64), torch.randn(64, 64) / 64
     on_device, function, errors = (state.to("weft"), weight.to("weft")), wrap(step), []
     for _ in range(8):
         step(state, weight)

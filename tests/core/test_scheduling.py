@@ -113,7 +113,7 @@ def test_a_large_launch_on_the_cpu_does_not_queue(compiled):
     for _ in range(3):
         x = x.sin()
         torch_weft.sync()
-        assert len(launches.in_flight) == 1 or backend().platform != "cpu"
+        assert len(launches.in_flight) == 1 or backend().platform.name != "cpu"
 
 
 def test_program_cache_is_bounded(compiled):

@@ -18,7 +18,7 @@ _QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # the pro
 
 
 def can_replay_collectives():
-    return jax.__version__.startswith("0.10.") or backend().platform != "cpu"
+    return jax.__version__.startswith("0.10.") or backend().platform.name != "cpu"
 
 
 def environment(**extra):

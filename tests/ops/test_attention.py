@@ -12,8 +12,9 @@ from torch import nn
 import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same
 from tests.ops.gradients import assert_cases_match_cpu, with_gradients
-from torch_weft.compiler.rules.context import Target, lowering_for
+from torch_weft.compiler.rules.context import lowering_for
 from torch_weft.compiler.rules.ops.attention import attention, attention_backward
+from torch_weft.platforms import CUDA
 from torch_weft.runtime.backend import backend
 
 sdpa = F.scaled_dot_product_attention
@@ -119,7 +120,7 @@ def traced_for_cuda(dtype=jnp.bfloat16, length=128, width=64, mask=None):
         )
 
     shapes = [jax.ShapeDtypeStruct((1, heads, length, width), dtype) for heads in (4, 2)]
-    with lowering_for(Target("cuda", torch.float32)):
+    with lowering_for(CUDA.target()):
         program = jax.make_jaxpr(both_passes)(*shapes)
     assert [x.shape for x in program.out_avals] == [shapes[i].shape for i in (0, 1, 1)]
     names = [equation.primitive.name for equation in program.eqns]
@@ -127,7 +128,7 @@ def traced_for_cuda(dtype=jnp.bfloat16, length=128, width=64, mask=None):
 
 
 def test_cudnn_is_traced_once_each_way_and_only_where_it_applies(monkeypatch):
-    if backend().platform != "cuda":
+    if backend().platform.name != "cuda":
         assert not traced_for_cuda()
     bindings = "jax._src.cudnn.fused_attention_stablehlo"
     monkeypatch.setattr(f"{bindings}.check_cudnn_version", lambda: 91000)
@@ -140,7 +141,7 @@ def test_cudnn_is_traced_once_each_way_and_only_where_it_applies(monkeypatch):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_cudnn_on_a_gpu(compiled, is_causal):
-    if backend().platform != "cuda":
+    if backend().platform.name != "cuda":
         pytest.skip("needs an NVIDIA GPU")
     operands = [torch.randn(2, heads, 128, 64, dtype=torch.float16) for heads in (4, 2, 2)]
     function = partial(sdpa, is_causal=is_causal, enable_gqa=True)

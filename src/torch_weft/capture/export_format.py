@@ -22,6 +22,11 @@ import numpy as np
 
 FORMAT, VERSION = "torch-weft-export", 1
 _MANIFEST = "manifest.json"
+# The programs count on XLA rounding narrow floats at every step, and on their barriers lasting.
+_XLA_OPTIONS = {
+    "xla_allow_excess_precision": False,
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 
 Destination: TypeAlias = str | os.PathLike[str] | IO[bytes]
 _Typed: TypeAlias = jax.Array | np.ndarray | jax.core.ShapedArray
@@ -63,7 +68,9 @@ class ExportedModel:
 
     def __init__(self, programs: list[Program], weights: dict[str, np.ndarray]) -> None:
         self.programs, self.weights = programs, weights
-        self._functions = [jax.jit(program.exported.call) for program in programs]
+        self._functions = [
+            jax.jit(program.exported.call, compiler_options=_XLA_OPTIONS) for program in programs
+        ]
         self._on_device: dict[str, jax.Array] = {}
 
     def stablehlo(self) -> str:

@@ -121,7 +121,7 @@ def get_device_name(device: Device = None) -> str:
 
 
 def get_device_properties(device: Device = None) -> DeviceProperties:
-    return DeviceProperties(get_device_name(device), backend().platform, mem_get_info()[1])
+    return DeviceProperties(get_device_name(device), backend().platform.name, mem_get_info()[1])
 
 
 def synchronize(device: Device = None) -> None:

@@ -7,21 +7,18 @@ from collections.abc import Hashable, Sequence
 import jax
 import torch
 
-from torch_weft.compiler.rules.context import Target
 from torch_weft.dispatch.tensors import DEVICE, locate, resolved, tensor_over
 from torch_weft.distributed import nodes, world
 from torch_weft.graph.layout import row_major
-from torch_weft.graph.nodes import Call, single_node_graph
+from torch_weft.graph.nodes import Call
 from torch_weft.graph.tape import Cell
-from torch_weft.internals.distributed_names import GLOO_PAIRS_BY_ID
 from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.runtime import faults, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.compiler import Program, compile_graph, current_target
 from torch_weft.runtime.events import user_site
-from torch_weft.runtime.lower import ScalarInputs
 from torch_weft.runtime.metrics import counters
+from torch_weft.runtime.programs import programs
 from torch_weft.runtime.ranks import Members, members_of
 from torch_weft.runtime.session import session
 
@@ -89,7 +86,7 @@ class Communicator:
 
     def _fits_any_program(self, lower: nodes.Lowering) -> bool:
         """A program of several groups spans the world, which XLA splits into equal groups."""
-        if GLOO_PAIRS_BY_ID and backend().platform == "cpu":
+        if not backend().platform.pairs_collectives_by_order:
             return False
         if lower is nodes.permute:
             return self._members.ranks == tuple(range(world.size()))
@@ -102,7 +99,7 @@ class Communicator:
         with session.lock, plain_kernels():
             if _tape_has_collectives():
                 session.cut("ranks meet in a new group")
-            _program(call, current_target())
+            programs.program_of_node(call)
             world.meet(self._members.ranks)
             _launch(call, Buffer(one))
             launches.settle()
@@ -139,7 +136,7 @@ def _launch(call: Call, operand: Buffer) -> Cell:
     """It runs even on a failed operand, so that the ranks stay in step."""
     layout = call.outputs[0]
     assert layout is not None
-    program = _program(call, current_target())
+    program = programs.program_of_node(call)
     launches.make_room(program)
     with jax.enable_x64(True):
         try:
@@ -148,11 +145,6 @@ def _launch(call: Call, operand: Buffer) -> Cell:
             faults.fault_from(error, call.op, user_site()).throw()
     counters.executions += 1
     return Cell(layout, None, result)
-
-
-@functools.lru_cache(maxsize=1024)
-def _program(call: Call, target: Target) -> Program:
-    return compile_graph(single_node_graph(call), [(), ()], ScalarInputs((), ()))[0]
 
 
 def checked_rank(rank: int, size: int) -> int:

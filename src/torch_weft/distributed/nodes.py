@@ -60,7 +60,7 @@ def all_reduce(x: Array, reduction: str, members: Members) -> Array:
         return _divide(all_reduce(x, "sum", members), members)
     if x.dtype == np.bool_:
         return all_reduce(x.astype(np.uint8), _ON_BOOLEANS.get(reduction, reduction), members)
-    if reduction == "sum" and backend().platform == "cpu" and world.size() == 2:
+    if reduction == "sum" and backend().platform.is_host and world.size() == 2:
         # Gloo exchanges two arrays in little more than half the time that it takes to sum them.
         return x.ravel() + permute(x, ((0, 1), (1, 0)), members)
     if reduction in _NATIVE:

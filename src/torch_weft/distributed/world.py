@@ -23,6 +23,7 @@ from torch_weft.internals.distributed_names import (
 )
 from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.patches import registry
+from torch_weft.platforms import PLATFORMS
 from torch_weft.runtime import backend, launches
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.options import options
@@ -131,7 +132,7 @@ def _start_coordinator(address: str, world_size: int, *seconds: int) -> None:
 
 def _will_run_on_cpu() -> bool:
     if options.platform != "auto":
-        return options.platform == "cpu"
+        return PLATFORMS[options.platform].is_host
     return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 

@@ -1,5 +1,6 @@
 """`export`: records a model once, and turns the tape into StableHLO with its weights."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -8,6 +9,9 @@ import numpy as np
 import torch
 
 from torch_weft.capture.export_format import ExportedModel, ExportError, Program
+from torch_weft.compiler import pipeline
+from torch_weft.compiler.emit import emit, status_of
+from torch_weft.compiler.rules.context import Check
 from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.dispatch.tensors import DEVICE, cell_of, is_weft, resolved
 from torch_weft.exporting.symbolic import Body, trace_any_batch
@@ -16,9 +20,10 @@ from torch_weft.graph.nodes import Graph
 from torch_weft.graph.tape import Input
 from torch_weft.internals.interop_names import announcing_export
 from torch_weft.internals.torch_names import plain_kernels, pytree
+from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.compiler import current_target
-from torch_weft.runtime.lower import evaluate, jax_settings, status_of
+from torch_weft.runtime.inspection import Inspector
+from torch_weft.runtime.options import options
 from torch_weft.runtime.session import session
 from torch_weft.types import Args, Kwargs
 
@@ -65,6 +70,9 @@ class _Exporter:
         self._module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
         self._names: dict[Buffer, str] = {}
         self._nest: object = None  # of the last call's results
+        # The file may be run by any version of jax, so it gets the workarounds for all of them.
+        self._target = backend().platform.target("", options.disabled_passes, jax_version=None)
+        self._inspector = Inspector()
 
     def _call(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         rest = iter(inputs)
@@ -96,14 +104,19 @@ class _Exporter:
         state = [entry for entry in state if entry.slot in used]
         slots = [entry.slot for entry in state] + slots
 
-        def body(*arrays: jax.Array) -> Any:
-            values = dict(zip(slots, arrays, strict=True))
-            checks = evaluate(graph, values, scalars, {}, current_target())
+        function = pipeline.optimized(graph, scalars, self._target, self._inspector)
+        by_slot = dict(zip(graph.input_slots(), function.inputs, strict=True))
+        function = dataclasses.replace(function, inputs=tuple(by_slot[slot] for slot in slots))
+
+        def body(*arrays: jax.Array) -> tuple[list[jax.Array], list[Check]]:
+            results, checks = emit(function, arrays, {}, self._target)
             # Batch norm in eval mode writes back the very array that it read.
+            old = dict(zip(slots, arrays, strict=True))
+            written = zip(writes.values(), results[len(ends) :], strict=True)
             self._refuse_changes(
-                [e for end, e in writes.items() if values[end] is not values.get(e.slot)]
+                [entry for entry, new in written if new is not old.get(entry.slot)]
             )
-            return [values[slot] for slot in ends], [check for _, check in checks]
+            return results[: len(ends)], [check for _, check in checks]
 
         names = [self._add_weight(entry.buffer) for entry in state]
         return self._program(body, names, [_type_of(example) for example in examples])
@@ -114,7 +127,7 @@ class _Exporter:
             "batch", constraints=["batch >= 2", f"batch <= {_MAX_BATCH}"]
         )
         inputs = [_own_copy(example) for example in examples]
-        state, body = trace_any_batch(self._call, self._module, inputs, batch)
+        state, body = trace_any_batch(self._call, self._module, inputs, batch, self._target)
         state = [tensor if _is_whole(tensor) else _own_copy(tensor) for tensor in state]
         session.synchronize()
         names = [self._add_weight(cell_of(t).buffer or Buffer(layout_of(t))) for t in state]
@@ -125,21 +138,25 @@ class _Exporter:
     ) -> Program:
         descriptions: list[tuple[str, str]] = []
 
-        def exported_model(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        def by_rules(*arrays: jax.Array) -> tuple[jax.Array, ...]:
             outputs, checks = body(*arrays)
             descriptions[:] = [(check.kind.__name__, check.message) for check in checks]
             return (*outputs, status_of(checks))
 
+        def exported_model(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            return pipeline.with_primitive_passes(by_rules, arrays, self._target, self._inspector)
+
         weights = [self.weights[name] for name in names]
         types = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
-        platforms = [current_target().platform]
-        with jax_settings():
+        platforms = [self._target.platform]
+        with pipeline.jax_settings():
             try:
                 exported = jax.export.export(jax.jit(exported_model), platforms=platforms)(
                     *types, *input_types
                 )
             except (NotImplementedError, ValueError) as error:  # a host callback, say
                 raise ExportError(f"JAX cannot export the model: {error}") from error
+        self._inspector.dump(None)
         return Program(exported, names, self._nest, descriptions)
 
     def _name_the_state(self) -> None:

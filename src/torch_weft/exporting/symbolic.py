@@ -20,11 +20,11 @@ from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.context import Check, lowering_for
 from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.compiler.rules.table import COMPOSITES, RULES, aten
+from torch_weft.compiler.target import Target
 from torch_weft.dispatch.composites import with_defaults
 from torch_weft.exporting.views import VIEWS
 from torch_weft.internals.jax_names import with_weak_type
 from torch_weft.internals.torch_names import DECOMPOSITIONS, OpOverload, pytree, schema
-from torch_weft.runtime.compiler import current_target
 
 # (*weights, *inputs) -> (outputs, checks)
 Body = Callable[..., tuple[list[jax.Array], list[Check]]]
@@ -61,7 +61,11 @@ class _Wrapper(torch.nn.Module):
 
 
 def trace_any_batch(
-    function: Callable[..., Any], owner: torch.nn.Module, inputs: list[torch.Tensor], batch: Any
+    function: Callable[..., Any],
+    owner: torch.nn.Module,
+    inputs: list[torch.Tensor],
+    batch: Any,
+    target: Target,
 ) -> tuple[list[torch.Tensor], Body]:
     """The weights that `function` reads, and its body with JAX's symbol `batch` as the size."""
     from torch.fx.experimental.proxy_tensor import make_fx  # it takes a second to import
@@ -98,7 +102,7 @@ def trace_any_batch(
 
     def body(*arrays: jax.Array) -> tuple[list[jax.Array], list[Check]]:
         values: dict[Any, Any] = dict(zip([*weights, *arguments], arrays, strict=True))
-        with lowering_for(current_target()) as checks:
+        with lowering_for(target) as checks:
             for node in graph.nodes:
                 if node.op == "get_attr":
                     _refuse("an operator makes a tensor from Python data")
@@ -162,7 +166,9 @@ def _lower(node: torch.fx.Node, values: dict[Any, Any], batch: Any) -> Any:
             results = jax.tree.leaves(VIEWS[op](types, *named.values()))
         else:
             results = list(RULES[op].apply(op, (), named, types, None))
-        results = [conform(r, t, op) if t else None for r, t in zip(results, types, strict=True)]
+        results = [
+            None if t is None else conform(r, t, op) for r, t in zip(results, types, strict=True)
+        ]
     return results[0] if is_single else results
 
 

@@ -32,17 +32,6 @@ class Platform:
     has_vendor_calls = False  # an operator that ATen does far faster is worth a cut
     pairs_collectives_by_order = True  # so that ranks with different programs find each other
 
-    def __eq__(self, other: object) -> bool:  # TRANSITIONAL
-        return other is self or other == self.name
-
-    def __repr__(self) -> str:  # TRANSITIONAL
-        return repr(self.name)
-
-    def upper(self) -> str:  # TRANSITIONAL
-        return self.name.upper()
-
-    __hash__ = object.__hash__  # TRANSITIONAL
-
     def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
         # By default XLA skips the rounding between bfloat16 operators; PyTorch rounds every time.
         return {"xla_allow_excess_precision": False}

@@ -8,7 +8,7 @@ from torch_weft.internals.capture_names import (
     has_saved_tensor_hooks,
     is_intercepted,
 )
-from torch_weft.runtime.compiler import current_target
+from torch_weft.runtime.backend import current_target
 from torch_weft.runtime.options import options
 from torch_weft.runtime.session import is_deterministic, session
 

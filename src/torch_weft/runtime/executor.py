@@ -10,14 +10,15 @@ from torch_weft.graph.checker import check_graph
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import plain_functions, plain_kernels
-from torch_weft.runtime import backend, faults, launches
+from torch_weft.runtime import backend, faults, launches, verification
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.compiler import Program
 from torch_weft.runtime.interpreter import interpret
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
-from torch_weft.runtime.programs import History, programs
+from torch_weft.runtime.policy import History, policy
+from torch_weft.runtime.program import Program, Verdict
+from torch_weft.runtime.programs import programs
 from torch_weft.runtime.threads import this_thread
 
 # Takes a segment's outputs, exactly once. An interrupt before it leaves the segment as it was.
@@ -34,7 +35,7 @@ def run(segment: Segment, commit: Commit) -> None:
             commit(segment, _interpret(segment))
             return
         try:
-            program = programs.program(history, segment.scalars)
+            program = programs.program(history)
         except Warning:
             raise
         except Exception as error:
@@ -60,7 +61,7 @@ def run_program(
 def _is_due(history: History) -> bool:
     if history.failed_to_compile:
         return False
-    return options.mode == "compiled" or (options.mode == "auto" and programs.is_hot(history))
+    return options.mode == "compiled" or (options.mode == "auto" and policy.is_hot(history))
 
 
 def _interpret(segment: Segment) -> list[Buffer]:
@@ -68,6 +69,15 @@ def _interpret(segment: Segment) -> list[Buffer]:
 
 
 def _launch(segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit) -> None:
+    if program.verdict is Verdict.WRONG:
+        commit(segment, interpret(segment, backend.uses_torch_kernels()))
+    elif options.verify and verification.is_due(program):
+        commit(segment, verification.first_run(segment, program))
+    else:
+        _start(segment, program, layouts, commit)
+
+
+def _start(segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit) -> None:
     launches.make_room(program)
     with uninterrupted():  # the launch consumes the donated inputs
         try:

@@ -4,7 +4,8 @@ A fault belongs to the thread that issued the operator, whose next host read rai
 thread meets it only by reading a value that depends on it.
 """
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -83,3 +84,14 @@ def raise_unreported() -> None:
         issuer.unreported = None
         if not fault.was_raised:
             fault.throw()
+
+
+@contextlib.contextmanager
+def unreported_left_alone() -> Iterator[None]:
+    """For trial runs, whose faults are not the user's."""
+    issuer = this_thread.issuer
+    waiting = issuer.unreported
+    try:
+        yield
+    finally:
+        issuer.unreported = waiting

@@ -30,7 +30,7 @@ class Inspector:
             self._stages.append((f"{stage}.txt", text))
 
     def dump(self, executable: jax.stages.Compiled | None) -> None:
-        """Without an executable, the stages that came before the compile failed."""
+        """The stages so far. An export, or a compile that failed, has no executable."""
         if not options.dump:
             return
         if executable is not None:
@@ -43,3 +43,4 @@ class Inspector:
                 (folder / f"{number:02}-{name}").write_text(text + "\n", encoding="utf-8")
         except OSError as error:
             warnings.warn(f"weft cannot dump a program to {folder}: {error}", stacklevel=2)
+        self._stages.clear()

@@ -15,9 +15,9 @@ from torch_weft.internals.jax_names import release_uploaded_sources
 from torch_weft.runtime import faults, sharding
 from torch_weft.runtime.backend import backend, in_bad_fork, refuse_bad_fork
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.compiler import Program
 from torch_weft.runtime.options import options
 from torch_weft.runtime.profiling import span
+from torch_weft.runtime.program import Program
 from torch_weft.runtime.threads import Issuer, this_thread
 
 
@@ -30,16 +30,13 @@ class Launch(NamedTuple):
     runner: Issuer  # the thread that launched it
 
 
-_LARGE_LAUNCH_BYTES = 32 << 20
 _fault_of = operator.attrgetter("fault")
 in_flight: collections.deque[Launch] = collections.deque()
 
 
 def make_room(program: Program) -> None:
     """Wait until one more launch is allowed. This bounds the memory that queued steps hold."""
-    # On the CPU a launch holds its memory while it waits, and a large one gains little by queueing.
-    is_large = program.launch_bytes > _LARGE_LAUNCH_BYTES and backend().platform == "cpu"
-    limit = 1 if is_large else options.max_in_flight
+    limit = backend().platform.max_in_flight(program.launch_bytes, options.max_in_flight)
     while in_flight and (len(in_flight) >= limit or in_flight[0].status.is_ready()):
         _retire_oldest()
 

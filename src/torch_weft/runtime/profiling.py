@@ -20,7 +20,8 @@ def span(name: str) -> AbstractContextManager[object]:
 
 def new_nodes(recorded: Iterable[Node] = ()) -> list[Node]:
     """The list for a tape's nodes. It is plain, so lines cost nothing, unless they are wanted."""
-    return _NodesWithLines(recorded) if options.source_lines else list(recorded)
+    wants_lines = options.source_lines or options.verify
+    return _NodesWithLines(recorded) if wants_lines else list(recorded)
 
 
 class _NodesWithLines(list[Node]):

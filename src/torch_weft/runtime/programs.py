@@ -28,7 +28,6 @@ from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.placement import place
 from torch_weft.runtime.policy import History, Scalars, policy
-from torch_weft.runtime.policy import RecompileWarning as RecompileWarning
 from torch_weft.runtime.profiling import span
 from torch_weft.runtime.program import Program
 from torch_weft.runtime.sharding import PartitionedExecutable, Shardings
@@ -63,10 +62,7 @@ class ProgramStore:
         history.observe(scalars)
         return history
 
-    def is_hot(self, history: History) -> bool:  # TRANSITIONAL
-        return policy.is_hot(history)
-
-    def program(self, history: History, scalars: object = None) -> Program:
+    def program(self, history: History) -> Program:
         if history.program is not None:
             counters.cache_hits += 1
             return history.program

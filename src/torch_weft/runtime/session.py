@@ -15,11 +15,11 @@ from torch_weft.graph.nodes import Call
 from torch_weft.graph.tape import Cell, Segment, Tape
 from torch_weft.runtime import backend, events, executor, faults, launches
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.compiler import Program
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.profiling import new_nodes, span
+from torch_weft.runtime.program import Program
 from torch_weft.runtime.threads import Issuer, Site, in_optimizer_step, this_thread
 
 # Direct execution ends once this much has been written without a new signature turning up.
@@ -118,7 +118,7 @@ class Session:
     def leave_to_vendor(self, op: object) -> bool:
         """Cut, so that ATen can run `op` between two programs. False where it may not."""
         is_allowed = self._mode is Mode.RECORDING and backend.uses_torch_kernels()
-        if not (is_allowed and backend.backend().platform == "cpu"):
+        if not (is_allowed and backend.backend().platform.has_vendor_calls):
             return False
         self.cut(f"ATen's kernel for {op} is faster than XLA's")
         counters.vendor_calls[str(op)] += 1
@@ -298,7 +298,7 @@ class Session:
         with self.changing_mode("the mode changed") if changes_mode else contextlib.nullcontext():
             for name, value in changes.items():
                 setattr(options, name, value)
-        if "source_lines" in changes:
+        if "source_lines" in changes or "verify" in changes:
             self.tape.nodes = new_nodes(self.tape.nodes)
 
     def reset(self) -> None:

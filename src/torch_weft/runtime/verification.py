@@ -26,9 +26,11 @@ class VerificationError(RuntimeError):
     """Under `verify=True`, a compiled program and the interpreter disagree."""
 
 
-def can_verify(graph: Graph) -> bool:
+def is_due(program: Program) -> bool:
     """A collective cannot run twice, and on a mesh the interpreter is no second opinion."""
-    return not backend().mesh and not any(map(members_of, graph.calls))
+    if program.verdict is not Verdict.UNTRIED or backend().mesh:
+        return False
+    return not any(map(members_of, program.graph.calls))
 
 
 def first_run(segment: Segment, program: Program) -> list[Buffer]:

@@ -12,7 +12,7 @@ import torch
 from jax import lax
 from jax.typing import ArrayLike
 
-from torch_weft.compiler.rules.context import require, target
+from torch_weft.compiler.rules.context import overridable, require
 from torch_weft.compiler.rules.dtypes import Array, DType
 from torch_weft.internals.torch_names import OpOverload
 
@@ -29,10 +29,15 @@ _FAILURES = {
     "linalg.lu and linalg.lu_factor_ex factor such a matrix without an error.",
     "ldl_factor": "D[{0},{0}] is zero, so the input matrix is singular.",
 }
-# jaxlib hands a batch of 200,000 operations or more to XLA's threads and blocks one of them to
-# wait for it, so as many such calls at once as there are threads never finish. This stays below.
-_MAX_LAPACK_BATCH_WORK = 200_000 // 64
 Results = TypeVar("Results")  # an array, or several
+
+
+@overridable
+def map_batch(
+    function: Callable[[dict[int, Array]], object], arrays: dict[int, Array], side: int
+) -> object:
+    """`function` factors a matrix of `side` rows or columns at most."""
+    return jax.vmap(function)(arrays)
 
 
 def per_matrix(
@@ -59,11 +64,8 @@ def per_matrix(
 
     if not mapped:
         return jax.tree.map(lambda y: y.reshape(batch + y.shape), call({}))
-    chunk = max(1, _MAX_LAPACK_BATCH_WORK // max(1, *itertools.chain(*shapes)) ** 3)
-    if target().platform == "cpu" and 0 in mapped and chunk < math.prod(batch):
-        results = lax.map(call, mapped, batch_size=chunk)
-    else:
-        results = jax.vmap(call)(mapped)
+    side = max(1, *itertools.chain(*shapes))
+    results = map_batch(call, mapped, side) if 0 in mapped else jax.vmap(call)(mapped)
     return jax.tree.map(lambda y: y.reshape(batch + y.shape[1:]), results)
 
 

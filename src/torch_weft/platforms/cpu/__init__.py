@@ -36,6 +36,8 @@ class Cpu(Platform):
     rules = (
         rules.widened_factors,
         rules.extremes_with_nan,
+        rules.scans_in_a_loop,
+        rules.small_lapack_batches,
         rules.causal_blocks,
         rules.packed_sort,
         convolution.depthwise_convolution,

@@ -7,10 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from torch_weft.compiler.rules import matrices
 from torch_weft.compiler.rules.dtypes import Array, cast, is_float, widen
-from torch_weft.compiler.rules.ops import attention, matmul, reductions, sorting
+from torch_weft.compiler.rules.ops import attention, matmul, reductions, scans, sorting
 
 _CAUSAL_BLOCKS, _MIN_LENGTH_FOR_BLOCKS = 4, 256
+# jaxlib hands a batch of 200,000 operations or more to XLA's threads and blocks one of them to
+# wait for it, so as many such calls at once as there are threads never finish. This stays below.
+_MAX_LAPACK_BATCH_WORK = 200_000 // 64
 
 
 @matmul.as_factor.corrected
@@ -28,6 +32,20 @@ def extremes_with_nan(
         return None
     has_nan = jnp.any(jnp.isnan(x), axes, keepdims=keepdim)
     return jnp.where(has_nan, jnp.nan, reductions.extreme.general(reduce, x, axes, keepdim))
+
+
+@scans.choose_form.corrected
+def scans_in_a_loop(in_a_loop: scans.Scan, in_a_tree: scans.Scan) -> scans.Scan:
+    """It rounds as PyTorch's own loop does."""
+    return in_a_loop
+
+
+@matrices.map_batch.corrected
+def small_lapack_batches(
+    function: Callable[[dict[int, Array]], object], arrays: dict[int, Array], side: int
+) -> object:
+    chunk = max(1, _MAX_LAPACK_BATCH_WORK // side**3)
+    return lax.map(function, arrays, batch_size=chunk) if chunk < len(arrays[0]) else None
 
 
 @attention.blocks.tuned

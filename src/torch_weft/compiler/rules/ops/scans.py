@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_weft.compiler.rules.context import target
+from torch_weft.compiler.rules.context import overridable
 from torch_weft.compiler.rules.dtypes import (
     Array,
     ArrayType,
@@ -135,10 +135,15 @@ def log_sums_in_a_tree(x: Array, dim: int) -> Array:
     return _steadied(estimates, x > -np.inf, jnp.zeros(x.shape, bool), dim)
 
 
+@overridable
+def choose_form(in_a_loop: Scan, in_a_tree: Scan) -> Scan:
+    return in_a_tree
+
+
 def _scan(x: Array, dim: int, in_a_loop: Scan, in_a_tree: Scan) -> Array:
     if not x.ndim or not x.size:
         return x
-    return (in_a_loop if target().platform == "cpu" else in_a_tree)(x, dim % x.ndim)
+    return choose_form(in_a_loop, in_a_tree)(x, dim % x.ndim)
 
 
 @rule(aten.cumsum)
