@@ -8,9 +8,12 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, examples_in, run_examples, run_python
+from torch_weft.compiler.pipeline import passes_for
+from torch_weft.platforms import PLATFORMS
 
-# Each may import the ones before it.
-LAYERS = ["types", "internals", "graph", "compiler", "runtime", "dispatch", "device", "patches"]
+# Each may import the ones before it. `compat` is written on the public names, as a user's code is.
+LAYERS = ["types", "internals", "graph", "compiler", "platforms", "runtime", "dispatch", "device"]
+LAYERS += ["patches", "exporting", "replay", "distributed"]
 PACKAGE = ROOT / "src" / "torch_weft"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -26,11 +29,40 @@ def imports_of(path):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     allowed = tuple(f"torch_weft.{lower}." for lower in LAYERS[: LAYERS.index(layer) + 1])
+    if layer == "exporting":
+        allowed += ("torch_weft.capture.export_format.",)
     for path in (PACKAGE / layer).rglob("*.py"):
         for name in imports_of(path):
-            assert not name.startswith("torch_weft") or name.startswith(allowed), f"{path}: {name}"
+            assert not name.startswith("torch_weft") or f"{name}.".startswith(allowed), (path, name)
             assert layer != "graph" or "jax" not in name, f"{path}: {name}"
             assert layer != "compiler" or ".tape" not in name, f"{path}: {name}"
+
+
+def test_only_platforms_compare_a_platforms_name():
+    found = [
+        f"{path}:{node.lineno}"
+        for path in PACKAGE.rglob("*.py")
+        if PACKAGE / "platforms" not in path.parents
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare | ast.MatchValue)
+        and re.search(
+            r"'(cpu|cuda|tpu|gpu)'|\b(CPU|CUDA|TPU)\b(?!')|platform\.name", ast.unparse(node)
+        )
+    ]
+    assert len(found) <= 3, found
+
+
+def test_any_is_rare():
+    source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    assert len(re.findall(r"\bAny\b", source)) < 600
+
+
+def test_the_manual_lists_every_pass_and_platform_rule():
+    targets = [platform.target(jax_version=None) for platform in PLATFORMS.values()]
+    names = {s.name for t in targets for s in (*passes_for(t), *t.primitive_passes, *t.rules)}
+    page = (ROOT / "docs/compiler.md").read_text()
+    cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", "".join(cells))) == names
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p)], ids=lambda page: page.name)
@@ -48,12 +80,13 @@ def test_every_other_example_has_a_test_of_its_own():
     }
     expected = {
         "adding-operators.md": "source",
+        "compiler.md": "source",
         "distributed.md": "torchrun",
         "ecosystem.md": "models",
     }
     assert marked == set(expected.items())
     source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
-    assert all(code in source for code in examples_in(ROOT / "docs/adding-operators.md", "source"))
+    assert all(code in source for page in PAGES for code in examples_in(page, "source"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
