@@ -7,6 +7,7 @@ import torch
 
 from tests.chains import operators
 from tests.chains.chain import GLOBALS, Chain, Input, Step, renamed, variables_in
+from tests.chains.rounding import Undefined, run_if_defined
 from tests.chains.tensors import DTYPES, MAX_ELEMENTS, MAX_RANK, draw_values, weighted
 from tests.chains.themes import THEMES
 
@@ -238,7 +239,7 @@ def generate(seed):
             if len(draft.steps) == length:
                 chain = draft.finish()
                 try:
-                    chain.run()  # autograd may yet refuse a write
-                except REFUSALS:
+                    run_if_defined(chain)  # autograd may yet refuse a write
+                except (*REFUSALS, Undefined):
                     break
                 return chain

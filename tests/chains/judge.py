@@ -17,7 +17,7 @@ _MARGIN = 3
 
 
 class Fault(NamedTuple):
-    kind: str  # "crash", "hang", "error", "layout", "nan", "integer" or "value"
+    kind: str  # crash, hang, error, layout, nan, integer, value, or unjudged
     message: str
     tolerance: float | None = None  # with which a plain comparison shows it
 

@@ -13,7 +13,7 @@ from random import Random
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 _ULPS = 3  # the error of a good library's function
 _HALVES = (torch.float16, torch.bfloat16)
@@ -61,8 +61,20 @@ def sample(chain, seed):
         return chain.run("cpu", arguments)
 
 
+def run_if_defined(chain):
+    arguments = chain.arguments()
+    with _OnlyDefined():
+        return chain.run("cpu", arguments)
+
+
 def is_float(value):
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+class _OnlyDefined(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        _refuse_undefined(_name(op), args, kwargs or {})
+        return op(*args, **kwargs or {})
 
 
 class _OtherRounding(TorchDispatchMode):
@@ -77,7 +89,7 @@ class _OtherRounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        name = op.overloadpacket.__name__.removesuffix("_")
+        name = _name(op)
         _refuse_undefined(name, args, kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
             return op(*args, **kwargs)
@@ -87,7 +99,7 @@ class _OtherRounding(TorchDispatchMode):
         is_complex = any(x.is_complex() for x in floats)
         is_exact = name in _EXACT and not (is_complex and name in ("abs", "sgn"))
         # Copied first, since the operator may write to them.
-        operands = None if is_exact else tree_map_only(torch.Tensor, _widened, args)
+        operands = None if is_exact else tree_map(_widened, args)
         torch.set_flush_denormal(flushes)
         try:
             results = op(*args, **kwargs)
@@ -163,6 +175,8 @@ class _OtherRounding(TorchDispatchMode):
         return torch.where(x.isfinite(), x + x * self._noise(x, ulps), x)
 
     def _nudged_by_value(self, x):
+        if x.is_complex():
+            return torch.complex(self._nudged_by_value(x.real), self._nudged_by_value(x.imag))
         values, places = x.unique(return_inverse=True)
         return self._nudged(values, _ULPS)[places]
 
@@ -189,6 +203,10 @@ class _OtherRounding(TorchDispatchMode):
             parts.copy_(torch.where(flips & (parts == 0), -parts, parts))
 
 
+def _name(op):
+    return op.overloadpacket.__name__.removesuffix("_")
+
+
 def _epsilon(x):
     return torch.finfo(x.dtype).eps
 
@@ -202,6 +220,8 @@ def _is_two(exponent):
 
 
 def _widened(x):
+    if not isinstance(x, torch.Tensor):
+        return torch.float32 if isinstance(x, torch.dtype) and x in _HALVES else x
     return x.float() if x.dtype in _HALVES else x.clone()
 
 

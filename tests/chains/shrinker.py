@@ -40,7 +40,7 @@ def shrink(chain, fault, worker):
 
 
 def _is_fatal(fault):
-    return fault.kind if fault.kind in ("crash", "hang", "error") else False
+    return fault.kind if fault.kind in ("crash", "hang", "error", "unjudged") else False
 
 
 def _pruned(chain):

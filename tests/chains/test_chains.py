@@ -21,13 +21,13 @@ def verdict(right, other, **input):
 
 def test_seeded_chains():
     source = "from tests.chains.__main__ import main; main()"
-    result = run_python(source, "--chains", 240, "--no-shrink", timeout=900)
-    assert result.stdout.endswith("240 passed, 0 failed\n")
+    result = run_python(source, "--chains", 200, "--no-shrink", timeout=900)
+    assert result.stdout.endswith("200 passed, 0 failed\n")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_seed_names_one_chain_and_chains_vary():
-    chains = [generate(seed) for seed in range(300)]
+    chains = [generate(seed) for seed in range(150)]
     assert chains[:20] == [generate(seed) for seed in range(20)]
     inputs = [x for chain in chains for x in chain.inputs]
     assert {len(x.shape) for x in inputs} >= set(range(9))

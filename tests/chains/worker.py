@@ -11,6 +11,7 @@ import signal
 import warnings
 
 import torch
+import torch._dynamo  # a dispatch mode imports it, which would slow every new worker
 
 import torch_weft
 from tests.chains.chain import Chain
@@ -108,8 +109,10 @@ def _check(chains):
 def _verdict(chain, results):
     try:
         return judge(chain, results)
-    except Undefined:
+    except Undefined:  # a shrunken chain, or a value that rounding can push over the edge
         return None
+    except Exception as error:  # reported, so that one chain does not end a long run
+        return Fault("unjudged", f"the judge raised {error!r}")
 
 
 def layouts_of(chain):
