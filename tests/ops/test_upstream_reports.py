@@ -38,6 +38,11 @@ def test_reports_on_moving_data(compiled):
         x[0] = x[0].roll(5)
         return x
 
+    def flip_some_rows(x):
+        x = x + 1
+        x[1:] = x[1:].flip(0)
+        return x[None].clone()
+
     def join_rows(x):
         across = torch.linalg.cross(x / (x * x).sum(-1, keepdim=True), x + 1)
         return torch.cat([torch.stack([across, x, across], -1)[..., 0, :], x.sum(-1, True)], -1)
@@ -58,6 +63,7 @@ def test_reports_on_moving_data(compiled):
         ),
         "openxla/xla#49119, a write and a roll": (write_then_roll, integers(33, 7, 16)),
         "openxla/xla#49121, a slice of a roll": (lambda x: x.roll(4)[5:] + 1, integers(9)),
+        "openxla/xla#49176, a flip in place": (flip_some_rows, integers(9, 16)),
         "jax-ml/jax#10129, a roll in place": (roll_one_row, torch.randn(2, 100)),
         "jax-ml/jax#39120, padding read by a loop": (
             lambda x: F.pad(x, (0, 0, 0, 1)).unfold(0, 23, 19).cumsum(2).cumsum(0),
@@ -92,6 +98,7 @@ def test_reports_on_algebra(compiled):
         return torch.where(square < 0, square.abs(), x), x.abs() < 0
 
     exponentials = (torch.exp, torch.exp2, torch.sinh, torch.cosh, lambda x: x.logaddexp(x + 1))
+    exponentials += (torch.sigmoid, F.softplus, F.silu, F.elu, lambda x: x.softmax(0))
     reports = {
         "openxla/xla#42732, inverses": (lambda x: (x.exp().log(), (x * x).sqrt()), extremes()),
         "jax-ml/jax#38100, inverses": (lambda x: x.exp2().log2(), extremes()),
@@ -151,7 +158,11 @@ def test_reports_on_products_and_reductions(compiled):
             torch.rand(4, 3, 3, 3),
         ),
         "tensorflow#125396, a sum over many axes": (torch.sum, torch.full((32, 40, 40, 3), 7.3)),
-        "tensorflow#118179, equal values": (torch.var, torch.full((3,), 7.5e10)),
+        "tensorflow#118179, equal values": (
+            lambda x: (x.var(1), x - torch.var_mean(x, 1, keepdim=True)[1]),
+            torch.full((2, 771), 7.5e10),
+        ),
+        "tensorflow#126893, zero among large factors": (torch.prod, torch.arange(50.0)),
         "openxla/xla#48119, NaN among the largest": (
             lambda x: x.topk(3).values,
             torch.cat([torch.randn(1100), torch.tensor([-NAN, INF])]),
