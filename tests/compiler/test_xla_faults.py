@@ -149,6 +149,13 @@ def test_reductions_that_a_tree_would_spoil(compiled):
     assert_all_match_cpu(cases)
 
 
+def test_narrow_floats_are_rounded_where_the_cpu_rounds_them(compiled):
+    values = torch.tensor([1.3, 447, 464, 465, -1e9, math.inf, math.nan])
+    kinds = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+    assert_all_match_cpu({d: (lambda x, d=d: x.to(d).float(), values) for d in kinds})
+    assert_cases_match_cpu([(F.mish, torch.linspace(-3, 3, 64).bfloat16())])
+
+
 def test_a_loop_inside_one_operator_gets_the_workarounds_too(compiled):
     def in_a_loop(a, b):
         return jax.lax.map(lambda pair: pair[0] * pair[0] - pair[1] * pair[1], (a, b))

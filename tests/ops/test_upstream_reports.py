@@ -5,13 +5,10 @@ Most need a combination of operators or a size, so each has inputs of its own.
 
 import math
 
-import jax
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from tests.ops.batches import assert_all_match_cpu
-from torch_weft.compiler.rules.ops.transcendental import EXP_LOSES_NAN
 
 aten = torch.ops.aten
 NAN, INF = math.nan, math.inf
@@ -175,9 +172,3 @@ def test_log1p_keeps_its_last_digits(compiled):
     x = torch.linspace(-0.53, -0.28, 2000, dtype=torch.float64)
     report = {"jax-ml/jax#39707": (lambda x: (x.log1p(), x.atanh()), x)}
     assert_all_match_cpu(report, rtol=1e-15, atol=0)
-
-
-def test_exp_still_needs_its_guard():
-    """Once no supported jax loses the NaN, `keeping_nan` can go."""
-    result = jax.jit(lambda x: jax.lax.exp(x * NAN))(np.linspace(0, 1, 13, dtype=np.float32))
-    assert np.isnan(result).all() != EXP_LOSES_NAN

@@ -23,6 +23,8 @@ _NAMES = (
 )
 _TO_NUMPY = {getattr(torch, name): np.dtype(getattr(jnp, name)) for name in _NAMES.split()}
 _TO_TORCH = {dtype: torch_dtype for torch_dtype, dtype in _TO_NUMPY.items()}
+# torch 2.13 does, and 2.11 does not.
+_FLOAT8_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).isnan()
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
@@ -63,6 +65,9 @@ def cast(value: Array | Number, dtype: DType) -> Array:
         value = value.real
     if is_float(value.dtype) and not is_inexact(dtype) and dtype.itemsize < 4:
         value = jax.lax.convert_element_type(value, np.int64)  # XLA would saturate
+    if dtype == jnp.float8_e4m3fn and _FLOAT8_SATURATES:  # XLA's overflow is NaN
+        largest = float(jnp.finfo(dtype).max)
+        value = jnp.clip(cast(value, np.float32), -largest, largest)
     converted = jax.lax.convert_element_type(value, dtype)
     # XLA turns a product with a mask into a selection, in which False times NaN is 0.
     return opaque(converted) if value.dtype == np.bool_ else converted

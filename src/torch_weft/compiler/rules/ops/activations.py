@@ -123,6 +123,12 @@ def mish(x: Array) -> Array:
     return x * lax.tanh(lax.log1p(lax.exp(x)))
 
 
+@elementwise(aten.mish_backward.default)
+def mish_backward(grad: Array, x: Array) -> Array:
+    gate = lax.tanh(lax.log1p(lax.exp(x)))
+    return grad * (gate + x * lax.logistic(x) * (1 - gate * gate))
+
+
 elementwise(aten.sigmoid)(lax.logistic)
 
 

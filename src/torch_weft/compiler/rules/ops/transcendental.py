@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,16 +10,6 @@ from jax import lax
 from torch_weft.compiler.rules.dtypes import Array, is_complex
 from torch_weft.compiler.rules.elementwise import divide, elementwise
 from torch_weft.compiler.rules.table import aten
-
-# jax-ml/jax#29537: the float32 `exp` of what LLVM can prove to be NaN is an arbitrary number.
-EXP_LOSES_NAN = jax.__version_info__ < (0, 12)
-
-
-def keeping_nan(x: Array, result: Array) -> Array:
-    """`result`, which is computed from an exponential of `x`."""
-    if EXP_LOSES_NAN and x.dtype == np.float32:
-        return jnp.where(jnp.isnan(x), x, result)
-    return result
 
 
 def _with_signed_cut(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -48,9 +37,7 @@ elementwise(aten.acosh)(_with_signed_cut(lax.acosh))
 elementwise(aten.hypot)(jnp.hypot)
 
 
-@elementwise(aten.exp)
-def exp(x: Array) -> Array:
-    return keeping_nan(x, lax.exp(x))
+elementwise(aten.exp)(lax.exp)
 
 
 @elementwise(aten.atan2)
@@ -109,7 +96,7 @@ def _hyperbolic(x: Array, near_zero: Array, sign: Array | int) -> Array:
     if is_complex(x.dtype):
         return near_zero
     root = lax.exp(jnp.abs(x) / 2)
-    return jnp.where(jnp.abs(x) > 20, sign * (root / 2) * root, keeping_nan(x, near_zero))
+    return jnp.where(jnp.abs(x) > 20, sign * (root / 2) * root, near_zero)
 
 
 @elementwise(aten.sinh)
@@ -153,7 +140,7 @@ def logaddexp(x: Array, y: Array) -> Array:
     x_is_larger = (x.real > y.real) | jnp.isnan(x)
     high, low = jnp.where(x_is_larger, x, y), jnp.where(x_is_larger, y, x)
     are_same_infinity = jnp.isinf(high.real) & (high.real == low.real)
-    return jnp.where(are_same_infinity, high, high + lax.log1p(exp(low - high)))
+    return jnp.where(are_same_infinity, high, high + lax.log1p(lax.exp(low - high)))
 
 
 elementwise(aten.logaddexp2)(jnp.logaddexp2)
