@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance fuzz soak test-models test-matrix test-install
+.PHONY: demo test lint bench conformance fuzz chains soak test-models test-matrix test-install
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -35,6 +35,9 @@ test-models: $(VENV)/installed-models
 
 fuzz: $(VENV)/installed
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+chains: $(VENV)/installed
+	$(BIN)/python -m tests.chains $(ARGS)
 
 soak: $(VENV)/installed
 	$(BIN)/python -m tests.soak $(ARGS)
