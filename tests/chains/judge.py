@@ -84,11 +84,12 @@ class _Floats:
         self.got, self.wanted = got.to(wide), wanted.to(wide)
         precise = precise.to(wide) if precise.shape == got.shape else self.wanted
         self.precise = precise.where(precise.isfinite(), self.wanted)
+        is_rounded_right = self.got == precise.to(got.dtype).to(wide)  # an overflow, too
         self.distance = (self.got - self.precise).abs()
         size = self.precise.abs().nan_to_num(0, 0, 0)
         flushed = limits.tiny * (limits.eps if got.dtype == torch.float16 else 1)
         self.allowance = self.last_bit = size * limits.eps + flushed
-        self.wrong = torch.ones(got.shape, dtype=torch.bool)
+        self.wrong = ~is_rounded_right | (self.wanted.isfinite() & ~self.got.isfinite())
         self.admit(self.wanted)
 
     def admit(self, other):

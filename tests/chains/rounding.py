@@ -47,6 +47,7 @@ _ERROR_AT_FIRST_OPERAND = _names("""
     binary_cross_entropy_with_logits
 """)
 _PRODUCTS = _names("mm bmm mv dot convolution convolution_backward")
+_SUMS_IN_A_ROW = _PRODUCTS | _names("_softmax _safe_softmax")
 _ALONG_AN_AXIS = _names("cumsum cumprod logcumsumexp _softmax _safe_softmax _log_softmax")
 
 
@@ -73,7 +74,7 @@ def is_float(value):
 
 class _OnlyDefined(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        _refuse_undefined(_name(op), args, kwargs or {})
+        _refuse_undefined(op, args, kwargs or {})
         return op(*args, **kwargs or {})
 
 
@@ -84,13 +85,15 @@ class _OtherRounding(TorchDispatchMode):
         self.generator = torch.Generator().manual_seed(seed)
         self.flushes = seed % 2 == 0
         self.flips_zeros = seed % 4 >= 2
+        self.is_ideal = seed == 1  # each operator's exact result, rounded once
+        self.product_error = torch.zeros(())  # of the last batched product
         self.hash_key = self.random.getrandbits(62) | 1
         self.coarsest = 0.0  # the largest epsilon so far
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         name = _name(op)
-        _refuse_undefined(name, args, kwargs)
+        _refuse_undefined(op, args, kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
             return op(*args, **kwargs)
         flushes = self.flushes and self.random.random() < 0.8
@@ -107,7 +110,9 @@ class _OtherRounding(TorchDispatchMode):
             if operands and any(map(is_float, outputs)):
                 is_product = name == "mul" or (name == "pow" and _is_two(args[1]))
                 is_plain = name in _CORRECTLY_ROUNDED and kwargs.get("alpha", 1) == 1
-                if is_product and not is_complex:
+                if self.is_ideal:
+                    others = tree_leaves(op(*tree_map(_widest, operands), **kwargs))
+                elif is_product and not is_complex:
                     others = [self._rounded_either_way(op(*operands))]
                 elif is_plain and not is_complex:
                     others = [op(*operands, **kwargs)]  # half precision, rounded once
@@ -128,6 +133,8 @@ class _OtherRounding(TorchDispatchMode):
         # Rounding errors in a sum of n terms add up like a random walk.
         terms = _terms(name, operands, result)
         ulps = _ULPS + math.sqrt(terms) / 2
+        if name == "pow" and result.is_complex():  # the CPU goes by the logarithm
+            ulps += result.abs().log().abs().nan_to_num(0, 0, 0).amax().item()
         if name in _CENTERED:
             nearby = (self._nudged_by_value(operands[0]), *operands[1:])
         else:
@@ -137,7 +144,7 @@ class _OtherRounding(TorchDispatchMode):
             if name == "pow":  # a negative base needs its whole exponent
                 nearby = (nearby[0], operands[1])
         others = [self._nudged(x, ulps) for x in tree_leaves(op(*nearby, **kwargs))]
-        if name in _PRODUCTS and all(_repeats(x) for x in operands if is_float(x)):
+        if name in _SUMS_IN_A_ROW and all(_repeats(x) for x in operands if is_float(x)):
             # Equal terms round the same way each time, so their errors do not cancel.
             others = [self._nudged(x, terms / 4) for x in others]
         first = others[0]
@@ -147,7 +154,18 @@ class _OtherRounding(TorchDispatchMode):
             first = others[0] = self._as_fused_attention(first, operands[0])
         if self.flushes and is_float(first):  # each term and each partial sum may be flushed
             least = torch.finfo(first.dtype).tiny * self.random.choice([1, 4 * terms])
+            first += (
+                self._noise(first, (terms > 1) / _epsilon(first)) * torch.finfo(first.dtype).tiny
+            )
             first.masked_fill_(first.abs() < least, 0)
+        if name == "bmm":
+            self.product_error = first - result
+        if name == "_softmax_backward_data" and self.product_error.numel() == first.numel():
+            # Fused attention gets the weighted mean of this gradient from a product of its own.
+            error = operands[1] * self.product_error.view_as(first).nan_to_num(0, 0, 0)
+            first += operands[1] * error.sum(operands[2], keepdim=True)
+        if name.endswith("_norm") and result.dtype == torch.float64 and not _repeats(operands[0]):
+            first += self._noise(first, ulps)  # the CPU's own mean, which nothing wider checks
         if name in _AT_MOST_ONE and not first.is_complex():
             first.clamp_(-1, 1)
         if name in _ERROR_AT_ONE:
@@ -225,6 +243,20 @@ def _widened(x):
     return x.float() if x.dtype in _HALVES else x.clone()
 
 
+def _widest(x):
+    is_narrow = isinstance(x, torch.dtype) and x in (torch.float32, torch.complex64)
+    if is_narrow:
+        return torch.promote_types(x, torch.float64)
+    return x.to(_widest(x.dtype)) if is_float(x) else x
+
+
+def _overlaps_itself(x):
+    if x.is_contiguous():
+        return False
+    addresses = torch.arange(x.untyped_storage().nbytes()).as_strided(x.shape, x.stride())
+    return len(addresses.unique()) < x.numel()
+
+
 def _terms(name, operands, result):
     """About how many terms are added up for one element of the result."""
     first = operands[0]
@@ -246,7 +278,11 @@ def _terms(name, operands, result):
     return largest // max(1, result.numel()) if isinstance(result, torch.Tensor) else 1
 
 
-def _refuse_undefined(name, args, kwargs):
+def _refuse_undefined(op, args, kwargs):
+    name = _name(op)
+    writes = op.overloadpacket.__name__.endswith("_") and torch.Tag.inplace_view not in op.tags
+    if writes and name not in ("fill", "zero") and _overlaps_itself(args[0]):
+        raise Undefined("several elements of a tensor that is written share one address")
     if name in ("_to_copy", "copy"):
         source, dtype = (
             (args[1], args[0].dtype) if name == "copy" else (args[0], kwargs.get("dtype"))

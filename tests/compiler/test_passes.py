@@ -12,6 +12,7 @@ from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reducti
 from torch_weft.compiler.correctness.opaque_operands import opaque_operands
 from torch_weft.compiler.correctness.opaque_terms import opaque_terms
 from torch_weft.compiler.correctness.rounded_products import rounded_products
+from torch_weft.compiler.correctness.shallow_sums import shallow_sums
 from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
 from torch_weft.compiler.pipeline import passes_for
@@ -317,6 +318,27 @@ after
   %2: float32[3] = barrier(%1)
   %3: float32[4] = dynamic_update_slice(%0, %2, 1)
   return %3
+""",
+    )
+
+
+def test_shallow_sums():
+    assert_expected_inline(
+        around_primitive(shallow_sums, lambda a, b: (a.sum(), b.sum(0)), (9, 9), (5000, 2, 1)),
+        """\
+before
+  %0: float32[9, 9] = input()
+  %1: float32[5000, 2, 1] = input()
+  %2: float32[] = reduce_sum(%0)
+  %3: float32[2, 1] = reduce_sum(%1)
+  return %2, %3
+after
+  %0: float32[9, 9] = input()
+  %1: float32[5000, 2, 1] = input()
+  %2: float32[] = sum_of_rows(%0)
+  %3: float32[] = barrier(%2)
+  %4: float32[2, 1] = squeezed_sum(%1)
+  return %3, %4
 """,
     )
 

@@ -22,7 +22,6 @@ from tests.ops.gradients import assert_cases_match_cpu
 from torch_weft.compiler import pipeline
 from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_nan
 from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
-from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
 from torch_weft.platforms import CPU
 
@@ -68,6 +67,46 @@ def test_reductions_of_wide_products(compiled):
         "convolution": lambda m, p: F.conv1d(p.T[None], m[..., None]).sum(1),
     }
     assert_all_match_cpu({name: (f, matrix, points) for name, f in cases.items()})
+
+
+def test_two_products_and_a_sum_give_the_same_at_every_launch(compiled):
+    inputs = torch.randn(40_000, 4), torch.randn(4, 5), torch.randn(5, 3)
+    x, a, b = (tensor.to("weft") for tensor in inputs)
+    expected = (inputs[0].double() @ inputs[1].double() @ inputs[2].double()).sum(0).float()
+    for _ in range(100):
+        assert_same((x @ a @ b).sum(0), expected, rtol=1e-4, atol=1e-2)
+
+
+def test_sums_of_equal_terms_keep_their_last_bits(compiled):
+    small, tall = torch.full((4, 33, 8), 53.29), torch.full((400_000, 2, 1), 53.29)
+    cases = {
+        "several axes": (torch.sum, small),
+        "several sums": (lambda x: x.sum(-1).sum(-1).sum(-1), small),
+        "products": (lambda x, y: (x * y).sum(0), tall, tall + 1),
+    }
+    assert_all_match_cpu(cases, rtol=1.3e-6, atol=0)
+
+
+def test_deviations_whose_squares_leave_the_range(compiled):
+    x = torch.randn(3, 50) * torch.tensor([[1e20], [1e-25], [8e18]])
+    cases = {"std": lambda x: torch.std_mean(x, 1), "var": lambda x: x[::2].var(1)}
+    assert_all_match_cpu({name: (f, x) for name, f in cases.items()}, rtol=1e-5, atol=0)
+
+
+def test_the_gradient_of_gelu_where_tanh_is_nearly_one(compiled):
+    def slope(x):
+        return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate="tanh")
+
+    x = torch.linspace(-7, 7, 301)
+    assert_same(slope(x.to("weft")), slope(x.double()).float(), rtol=0, atol=5e-7)
+
+
+def test_a_convolution_asked_for_its_bias_gradient_alone(compiled):
+    def bias_gradient(x, weight):
+        bias = torch.zeros(2, device=x.device, requires_grad=True)
+        return torch.autograd.grad(F.conv1d(x, weight, bias, groups=2).sum(), bias)
+
+    assert_all_match_cpu({"grouped": (bias_gradient, torch.randn(2, 2), torch.randn(2, 1, 2))})
 
 
 def test_reductions_of_high_rank(compiled):
@@ -189,11 +228,10 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the faults w
 @pytest.mark.parametrize(
     ("workaround", "program", "inputs"),
     [
-        (stored_products, column_sums, [torch.eye(3), torch.arange(120_000.0).view(-1, 3)]),
         (stored_updates, shifted_down, [torch.arange(128).view(8, 16)]),
         (exponentials_of_nan, exponential_of_nan, [torch.ones(5)]),
     ],
-    ids=["stored_products", "stored_updates", "exponentials_of_nan"],
+    ids=["stored_updates", "exponentials_of_nan"],
 )
 def test_a_workaround_runs_exactly_where_xla_is_wrong(workaround, program, inputs):
     """When this fails, correct the versions of the pass's `XlaFault`."""

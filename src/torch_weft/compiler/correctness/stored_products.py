@@ -1,17 +1,18 @@
 """Keeps a matrix product out of the kernel of a reduction that follows it.
 
-YNNPACK would do both at once, and gets all but the first 32,768 results wrong.
+YNNPACK would do both at once. On jax 0.10 it gets all but the first 32,768 results wrong
+(jax-ml/jax#39103). On 0.12 the threads of such a kernel race, if it has two products.
 """
 
 import dataclasses
 
-from torch_weft.compiler.passes import XlaFault, workaround
+from torch_weft.compiler.passes import correctness
 from torch_weft.compiler.primitives import REDUCTIONS, Trace, Variable, barrier, like
 
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
-@workaround(XlaFault("jax-ml/jax#39103", first=(0, 10), fixed=(0, 11)))
+@correctness
 def stored_products(trace: Trace) -> Trace:
     reduced: set[Variable] = set()
     steps = []

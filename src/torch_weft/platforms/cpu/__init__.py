@@ -6,6 +6,7 @@ from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_
 from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
 from torch_weft.compiler.correctness.opaque_terms import opaque_terms
 from torch_weft.compiler.correctness.rounded_products import rounded_products
+from torch_weft.compiler.correctness.shallow_sums import shallow_sums
 from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
 from torch_weft.compiler.rules.dtypes import Array
@@ -32,6 +33,7 @@ class Cpu(Platform):
         low_rank_reductions,
         exponentials_of_nan,
         rounded_products,
+        shallow_sums,
     )
     rules = (
         rules.widened_factors,

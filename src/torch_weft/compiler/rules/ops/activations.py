@@ -204,9 +204,11 @@ def gelu(x: Array, approximate: str) -> Array:
 @elementwise(aten.gelu_backward)
 def gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
     if approximate == "tanh":
-        t = lax.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x**3))
+        # XLA's tanh reaches 1 too early for 1 - tanh**2, so this goes by the exponential.
+        small = lax.exp(-2 * jnp.abs(_GELU_SCALE * (x + _GELU_CUBIC * x**3)))
+        large = 1 / (1 + small)
         slope = _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x)
-        return grad * 0.5 * (1 + t + x * (1 - t * t) * slope)
+        return grad * large * (jnp.where(x > 0, 1, small) + 2 * x * (small * large * slope))
     density = lax.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
     return grad * (0.5 * (1 + lax.erf(x * math.sqrt(0.5))) + x * density)
 

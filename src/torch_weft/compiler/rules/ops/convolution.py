@@ -110,14 +110,16 @@ def convolution(
 
 @rule(aten.convolution_backward.default, infer=_infer_backward)
 def convolution_backward(
-    grad: Array, x: Array, weight: Array, bias_sizes: Ints | None, *rest: Any
+    grad: Array, x: Array, weight: Array, bias_sizes: Ints | None, *rest: Any, out: Nest
 ) -> tuple[Array, ...]:
     *geometry, _output_mask = rest  # XLA drops the gradients that are not asked for
     if not (x.size and weight.size):
         return jnp.zeros_like(x), jnp.zeros_like(weight), jnp.zeros(bias_sizes or ())
     x, weight = as_factor(x), as_factor(weight)
     grad_bias = jnp.moveaxis(widen(grad), 1, -1).sum(range(grad.ndim - 1))
-    return *gradients(cast(grad, x.dtype), x, weight, Geometry(*geometry)), grad_bias
+    grad_x, grad_weight = gradients(cast(grad, x.dtype), x, weight, Geometry(*geometry))
+    # Beside a bias's gradient the CPU may give the weight's unasked, and then with an extra axis.
+    return grad_x, grad_weight.reshape(out[1].shape) if out[1] else grad_weight, grad_bias
 
 
 @overridable

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -82,22 +83,36 @@ def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: ArrayType) -> Array:
     return result.reshape(out.shape)
 
 
+def _scaled_moments(
+    x: Array, dim: Dims, correction: Number, keepdim: bool
+) -> tuple[Array, Array, Array]:
+    """The variance and the mean of `x * scale`, and that scale.
+
+    PyTorch takes float32's squares in float64, where they neither overflow nor vanish.
+    """
+    x, over, count = widen(x), axes(x, dim), _count(x, dim)
+    parts = (x.real, x.imag) if is_complex(x.dtype) else (x,)
+    peak = functools.reduce(lax.max, map(jnp.abs, parts)).max(over, keepdims=True, initial=0)
+    scale = jnp.ones_like(peak)
+    if peak.dtype == np.float32:
+        scale = jnp.where(peak > 2.0**40, 2.0**-80, jnp.where(peak < 2.0**-30, 2.0**60, scale))
+    means, biased, _ = zip(*(moments(part * scale, over) for part in parts), strict=True)
+    freedom = max(count - (1 if correction is None else correction), 0)
+    variance = functools.reduce(lax.add, biased) * (count / freedom if freedom else math.inf)
+    found = variance, lax.complex(*means) if is_complex(x.dtype) else means[0], scale
+    return found if keepdim else jax.tree.map(lambda each: each.squeeze(over), found)
+
+
 @rule(aten.var_mean.correction)
 def var_mean(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> tuple[Array, Array]:
-    x, over, count = widen(x), axes(x, dim), _count(x, dim)
-    if is_complex(x.dtype):
-        parts = [var_mean(p, dim, correction=correction, keepdim=keepdim) for p in (x.real, x.imag)]
-        return parts[0][0] + parts[1][0], lax.complex(parts[0][1], parts[1][1])
-    mean, biased, _ = moments(x, over)
-    freedom = max(count - (1 if correction is None else correction), 0)
-    variance = biased * (count / freedom if freedom else math.inf)
-    return (variance, mean) if keepdim else (variance.squeeze(over), mean.squeeze(over))
+    variance, mean, scale = _scaled_moments(x, dim, correction, keepdim)
+    return lax.optimization_barrier(variance / scale) / scale, mean / scale
 
 
 @rule(aten.std_mean.correction)
 def std_mean(x: Array, dim: Dims, *, correction: Number, keepdim: bool) -> tuple[Array, Array]:
-    variance, mean = var_mean(x, dim, correction=correction, keepdim=keepdim)
-    return jnp.sqrt(variance), mean
+    variance, mean, scale = _scaled_moments(x, dim, correction, keepdim)
+    return jnp.sqrt(variance) / scale, mean / scale
 
 
 @rule(aten.var.correction)

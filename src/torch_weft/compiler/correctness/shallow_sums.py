@@ -1,0 +1,55 @@
+"""Keeps sums from adding thousands of terms one after another, which loses as many last bits.
+
+PyTorch adds in a tree, and so does XLA along one axis. But it takes a small sum over several axes
+in one loop, also one that it has made out of two sums. And with an axis of size 1, YNNPACK may take
+a sum of products for a matrix product.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_weft.compiler.passes import correctness
+from torch_weft.compiler.primitives import Step, Trace, barrier, like
+from torch_weft.compiler.rules.dtypes import Array
+
+_HARMLESS_TERMS = 64
+_LEAST_FOR_YNNPACK = 4096  # elements
+
+
+@correctness
+def shallow_sums(trace: Trace) -> Trace:
+    steps = []
+    for step in trace.steps:
+        if step.name == "reduce_sum" and jnp.issubdtype(step.results[0].dtype, jnp.inexact):
+            steps += _rewritten(step)
+        else:
+            steps.append(step)
+    return trace.with_steps(steps)
+
+
+def _rewritten(step: Step) -> list[Step]:
+    (terms,), (total,), axes = step.operands, step.results, step.params["axes"]
+    if terms.size <= _HARMLESS_TERMS or terms.size == total.size:
+        return [step]
+    if terms.size < _LEAST_FOR_YNNPACK:
+        apply, stored = functools.partial(_sum_of_rows, axes), like(total)
+        return [Step("sum_of_rows", apply, (terms,), (stored,)), barrier(stored, total)]
+    if 1 in terms.shape and terms.size > _LEAST_FOR_YNNPACK // 4 * total.size:
+        return [Step("squeezed_sum", functools.partial(_squeezed_sum, axes), (terms,), (total,))]
+    return [step]
+
+
+def _sum_of_rows(axes: tuple[int, ...], x: Array) -> Array:
+    if len(axes) == 1:
+        return x.sum(axes)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rows = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), -1)
+    return lax.optimization_barrier(rows).sum(-1)
+
+
+def _squeezed_sum(axes: tuple[int, ...], x: Array) -> Array:
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    left = [axis for axis, size in enumerate(x.shape) if size != 1]
+    return x.squeeze().sum([left.index(axis) for axis in axes if axis in left]).reshape(shape)
