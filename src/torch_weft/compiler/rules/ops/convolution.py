@@ -110,7 +110,7 @@ def convolution(
 
 @rule(aten.convolution_backward.default, infer=_infer_backward)
 def convolution_backward(
-    grad: Array, x: Array, weight: Array, bias_sizes: Ints | None, *rest: Any, out: Nest
+    grad: Array, x: Array, weight: Array, bias_sizes: Ints | None, *rest: Any, out: list[ArrayType]
 ) -> tuple[Array, ...]:
     *geometry, _output_mask = rest  # XLA drops the gradients that are not asked for
     if not (x.size and weight.size):
