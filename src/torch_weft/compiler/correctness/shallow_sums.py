@@ -2,11 +2,14 @@
 
 PyTorch adds in a tree, and so does XLA along one axis. But it takes a small sum over several axes
 in one loop, also one that it has made out of two sums. And with an axis of size 1, YNNPACK may take
-a sum of products for a matrix product.
+a sum of products for a matrix product. A long product with a small result is one loop too, so it is
+taken in float64.
 """
 
 import functools
+import math
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -16,14 +19,20 @@ from torch_weft.compiler.rules.dtypes import Array
 
 _HARMLESS_TERMS = 64
 _LEAST_FOR_YNNPACK = 4096  # elements
+_LONG_PRODUCT, _SMALL_RESULT = 2048, 64  # terms, and elements of each matrix
 
 
 @correctness
 def shallow_sums(trace: Trace) -> Trace:
     steps = []
     for step in trace.steps:
-        if step.name == "reduce_sum" and jnp.issubdtype(step.results[0].dtype, jnp.inexact):
+        if any(jax.export.is_symbolic_dim(operand.size) for operand in step.operands):
+            steps.append(step)
+        elif step.name == "reduce_sum" and jnp.issubdtype(step.results[0].dtype, jnp.inexact):
             steps += _rewritten(step)
+        elif step.name == "dot_general" and _is_long_and_thin(step):
+            apply = functools.partial(_wide_product, step.params["dimension_numbers"])
+            steps.append(Step("wide_product", apply, step.operands, step.results))
         else:
             steps.append(step)
     return trace.with_steps(steps)
@@ -53,3 +62,17 @@ def _squeezed_sum(axes: tuple[int, ...], x: Array) -> Array:
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     left = [axis for axis, size in enumerate(x.shape) if size != 1]
     return x.squeeze().sum([left.index(axis) for axis in axes if axis in left]).reshape(shape)
+
+
+def _is_long_and_thin(product: Step) -> bool:
+    (summed, _), (batch, _) = product.params["dimension_numbers"]
+    first, (result,) = product.operands[0], product.results
+    is_long = math.prod(first.shape[axis] for axis in summed) > _LONG_PRODUCT
+    is_thin = math.prod(result.shape[len(batch) :]) <= _SMALL_RESULT
+    return is_long and is_thin and result.dtype in (jnp.float32, jnp.complex64)
+
+
+def _wide_product(dimensions: lax.DotDimensionNumbers, a: Array, b: Array) -> Array:
+    wide = jnp.promote_types(a.dtype, jnp.float64)
+    result = lax.dot_general(a.astype(wide), b.astype(wide), dimensions)
+    return result.astype(jnp.promote_types(a.dtype, jnp.float32))
