@@ -17,6 +17,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/installed
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
@@ -42,7 +43,8 @@ chains: $(VENV)/installed
 soak: $(VENV)/installed
 	$(BIN)/python -m tests.soak $(ARGS)
 
-test-matrix: test
+test-matrix: $(VENV)/installed
+	$(MAKE) test ARGS="--slow $(ARGS)"
 	.ci/matrix $(ARGS)
 
 test-install:

@@ -1,14 +1,29 @@
+import gc
 import os
 
 # Set before the import, and inherited by the processes that tests start.
 os.environ["WEFT_DISK_CACHE"] = "0"
 os.environ["WEFT_CHECK_GRAPHS"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each core has its worker, so more threads only spin
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
 
 import torch_weft
 from tests.helpers import MODES, forget_everything
+
+gc.set_threshold(20_000)  # PyTorch's test samples make every full collection slow
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the tests marked slow too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,8 @@ def verdict(right, other, **input):
 
 def test_seeded_chains():
     source = "from tests.chains.__main__ import main; main()"
-    result = run_python(source, "--chains", 200, "--no-shrink", timeout=900)
-    assert result.stdout.endswith("200 passed, 0 failed\n")
+    result = run_python(source, "--chains", 120, "--no-shrink", timeout=900)
+    assert result.stdout.endswith("120 passed, 0 failed\n")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

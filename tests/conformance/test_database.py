@@ -11,7 +11,7 @@ from tests.conformance.database import entries
 from tests.conformance.suites import SUITES
 
 FIXED_PART = fixed_part.read()
-SLICES = 2
+FEW_SAMPLES = 4  # enough without --slow, if they reach the entry's rules
 listed_release = pytest.mark.skipif(
     not known.IS_LISTED_RELEASE, reason="this release of PyTorch has other samples"
 )
@@ -25,11 +25,13 @@ def check(suite, entry, samples=None):
 
 
 @pytest.mark.parametrize(("suite", "entry", "samples"), FIXED_PART)
-def test_entry_matches_the_cpu_and_reaches_its_rules(suite, entry, samples):
-    result = check(suite, entry, samples)
+def test_entry_matches_the_cpu_and_reaches_its_rules(suite, entry, samples, request):
+    rules, is_brief = FIXED_PART[suite, entry, samples], not request.config.getoption("--slow")
+    result = check(suite, entry, min(samples, FEW_SAMPLES) if is_brief else samples)
+    if result.limit < samples and not rules <= set(result.rules):
+        result = check(suite, entry, samples)
     assert known.surprise(result) is None, result.trace
-    if known.IS_LISTED_RELEASE:
-        assert FIXED_PART[suite, entry, samples] <= set(result.rules)
+    assert rules <= set(result.rules) or not known.IS_LISTED_RELEASE
 
 
 @listed_release
@@ -44,7 +46,7 @@ def test_known_failure_still_fails(suite, entry):
     assert known.surprise(check(suite, entry)) is None
 
 
-@pytest.mark.parametrize("index", range(SLICES))
+@pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("suite", SUITES)
 def test_slice_of_suite(suite, index):
     """One entry in 64 per slice, and other entries for each suite. More where nothing compiles."""

@@ -202,11 +202,13 @@ def test_signals_at_any_moment_of_training(wrapper):
     assert run_python(source, wrapper).stdout == "survived\n"
 
 
-def test_ctrl_c_in_forward_passes_collections_and_sleeps():
+@pytest.mark.parametrize("presses", [30, pytest.param(200, marks=pytest.mark.slow)])
+def test_ctrl_c_in_forward_passes_collections_and_sleeps(presses):
     source = """
-        import gc, os, random, signal, threading, time, torch, torch_weft
+        import gc, os, random, signal, sys, threading, time, torch, torch_weft
         weight = torch.ones(4).to("weft").requires_grad_()
-        for work in [lambda: (weight * 2).t().sum()] * 200 + [gc.collect, lambda: time.sleep(60)]:
+        forward_passes = [lambda: (weight * 2).t().sum()] * int(sys.argv[1])
+        for work in [*forward_passes, gc.collect, lambda: time.sleep(60)]:
             signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does
             weight * 2
             presses = threading.Timer(random.uniform(0.01, 0.02), os.kill, [os.getpid(), 2])
@@ -221,7 +223,7 @@ def test_ctrl_c_in_forward_passes_collections_and_sleeps():
                 print("lost in", work.__name__)
         print((weight * 2).sum().item())
         """
-    assert run_python(source).stdout == "8.0\n"
+    assert run_python(source, presses).stdout == "8.0\n"
 
 
 def test_exception_in_a_hook(mode):

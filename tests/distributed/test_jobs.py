@@ -11,7 +11,7 @@ from tests.distributed.jobs import assert_passed, check_names, run, torchrun
 from tests.helpers import ROOT, examples_in
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_collectives_agree_with_gloo(ranks, tmp_path):
     job = torchrun(ranks, collectives.__name__, tmp_path)
     assert_passed(job, tmp_path, ranks, check_names(vars(collectives)))
@@ -34,6 +34,7 @@ def test_spmd_on_four_virtual_devices(tmp_path):
     assert_passed(job, tmp_path, 1, check_names(vars(meshes)))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_other_and_the_job_resumes(tmp_path):
     # With a disk cache, the second attempt loads the collectives that the first compiled.
     cache = {"WEFT_DISK_CACHE": "1", "WEFT_CACHE_DIR": str(tmp_path / "cache")}
@@ -44,6 +45,7 @@ def test_a_killed_rank_ends_the_other_and_the_job_resumes(tmp_path):
     assert starts == [restart.SAVED_AFTER] * 2
 
 
+@pytest.mark.slow
 def test_a_collective_raises_when_rank_0_is_silent_and_when_it_is_dead(tmp_path):
     def rank(number):
         command = [sys.executable, "-m", "tests.distributed.stall", tmp_path, number]

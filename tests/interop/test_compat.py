@@ -26,6 +26,7 @@ def test_a_script_for_one_process_runs_as_it_is():
     assert result.stdout.splitlines() == [f"{check} passed" for check in CHECKS], result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_for_many_devices_runs_as_it_is():
     result = run_script(SCRIPTS / "many_devices.py", WEFT_VIRTUAL_DEVICES="2", WEFT_PLATFORM="cpu")
     is_gloos = re.compile(r"Gloo|peer ranks|^\d*$").search  # the ranks' greetings interleave
