@@ -169,6 +169,7 @@ def host(runner: Runner, _: argparse.Namespace) -> None:
         "record": "recording an elementwise operator",
         "forward": "replaying a forward pass with 200 parameters",
         "training": "replaying an SGD step with 200 parameters",
+        "adamw": "replaying an AdamW step with 200 parameters",
     }
     print_table("Host time", ["", "µs"], [[names[k], f"{figures[k] * 1e6:.1f}"] for k in names])
 

@@ -3,6 +3,7 @@
 Prints its figures as a last line of JSON.
 """
 
+import functools
 import json
 import resource
 import statistics
@@ -175,15 +176,19 @@ def host_costs(_: str, engine: Engine) -> Figures:
 
     figures = {"record": min(host_seconds(chain) for _ in range(20)) / 3000}
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(100))).to("weft")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     x = torch.ones(4, 8).to("weft")
 
-    def train() -> None:
+    def train(optimizer: torch.optim.Optimizer) -> None:
         model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    for name, function in (("forward", torch.no_grad()(lambda: model(x))), ("training", train)):
+    functions = {
+        "forward": torch.no_grad()(lambda: model(x)),
+        "training": functools.partial(train, torch.optim.SGD(model.parameters(), lr=0.01)),
+        "adamw": functools.partial(train, torch.optim.AdamW(model.parameters())),
+    }
+    for name, function in functions.items():
         step = torch_weft.compile(function)
         figures[name] = statistics.median(host_seconds(step) for _ in range(200))
     assert not torch_weft.metrics().uncaptured

@@ -25,7 +25,6 @@ from torch_weft.distributed import process_group as _process_group
 from torch_weft.exporting.exporter import export
 from torch_weft.registration import register as _register
 from torch_weft.replay import dynamo as _dynamo
-from torch_weft.replay import optimizers as _optimizers
 from torch_weft.replay.compiled import UncapturedWarning, compile
 from torch_weft.runtime.metrics import Metrics
 from torch_weft.runtime.policy import RecompileWarning
@@ -61,7 +60,6 @@ __all__ = [
 
 _register()
 _dynamo.install()
-_optimizers.install()
 _process_group.register()
 
 

@@ -1,9 +1,12 @@
 """`from_pretrained`, `pipeline`, the `Trainer` and Lightning each run a job."""
 
+import datasets
 import lightning
+import peft
 import pytest
 import torch
 import transformers as hf
+import trl
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -131,6 +134,95 @@ def test_lightning_follows_the_cpu(tmp_path, precision, dtype, tolerance):
         return list(saved["state_dict"].values()), trainer.callback_metrics["error"]
 
     assert_matches_cpu(program, rtol=0, atol=tolerance)
+
+
+STEPS = 200
+
+
+def small_llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes))
+
+
+def ragged_rows():
+    generator = torch.Generator().manual_seed(1)
+    lengths = torch.randint(5, 9, (64,), generator=generator)
+    return [
+        {"input_ids": torch.randint(1, 32, (n,), generator=generator).tolist()} for n in lengths
+    ]
+
+
+def job_options(folder, device):
+    return {
+        "output_dir": folder / device,
+        "use_cpu": device == "cpu",
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "learning_rate": 1e-3,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
+def assert_replays_and_follows_the_cpu(program, calls=STEPS):
+    assert_matches_cpu(program, rtol=0, atol=1e-4)
+    assert torch_weft.metrics().replays >= 0.9 * calls, torch_weft.explain()
+
+
+@pytest.mark.filterwarnings("error::torch_weft.UncapturedWarning")
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_trainer_replays(tmp_path, accumulation):
+    def program(device):
+        tokenizer = hf.AutoTokenizer.from_pretrained(T5)
+        collator = hf.DataCollatorForLanguageModeling(tokenizer, False, pad_to_multiple_of=8)
+        options = job_options(tmp_path, device) | {"gradient_accumulation_steps": accumulation}
+        arguments = hf.TrainingArguments(**options)
+        trainer = hf.Trainer(small_llama(), arguments, collator, ragged_rows())
+        if device == "weft":
+            trainer.model.forward = torch_weft.compile(trainer.model.forward)
+        trainer.train()
+        trainer.save_model()
+        return hf.LlamaForCausalLM.from_pretrained(tmp_path / device).state_dict()
+
+    assert_replays_and_follows_the_cpu(program, calls=STEPS * accumulation)
+
+
+@pytest.mark.filterwarnings("error::torch_weft.UncapturedWarning")
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_supervised_fine_tuning_with_lora_replays(tmp_path, checkpointing):
+    def program(device):
+        options = job_options(tmp_path, device) | {"gradient_checkpointing": checkpointing}
+        trainer = trl.SFTTrainer(
+            small_llama(),
+            trl.SFTConfig(**options, bf16=False, pad_to_multiple_of=8),
+            train_dataset=datasets.Dataset.from_list(ragged_rows()),
+            processing_class=hf.AutoTokenizer.from_pretrained(T5),
+            peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
+        )
+        if device == "weft":
+            trainer.model.forward = torch_weft.compile(trainer.model.forward)
+        trainer.train()
+        assert trainer.model.device.type == device
+        return peft.get_peft_model_state_dict(trainer.model)
+
+    assert_replays_and_follows_the_cpu(program)
+
+
+@pytest.mark.filterwarnings("error::torch_weft.UncapturedWarning")
+def test_lightning_replays(tmp_path):
+    def program(device):
+        torch.manual_seed(0)
+        x, model = torch.randn(80, 4), Regression()
+        loader = DataLoader(TensorDataset(x, x[:, :1] / 4), batch_size=8)
+        placement = trainer_arguments() if device == "weft" else {"accelerator": "cpu"}
+        if device == "weft":
+            model.net = torch_weft.compile(model.net)
+        trainer = lightning.Trainer(**placement, max_steps=STEPS, default_root_dir=tmp_path)
+        trainer.fit(model, loader)
+        return torch.load(trainer.checkpoint_callback.best_model_path, "cpu")["state_dict"]
+
+    assert_replays_and_follows_the_cpu(program)
 
 
 def test_the_fine_tuning_example_with_a_pretrained_model(capsys):

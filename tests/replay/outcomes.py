@@ -17,6 +17,6 @@ def assert_runs_uncaptured(program, reason):
         result = program("weft", torch_weft.compile)
     assert_same(result, program("cpu", lambda f: f))
     [message] = [str(w.message) for w in caught if w.category is torch_weft.UncapturedWarning]
-    assert reason in message
+    assert reason in message, message
     assert any(reason in key for key in torch_weft.metrics().uncaptured)
     assert torch_weft.metrics().replays == 0

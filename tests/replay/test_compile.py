@@ -436,7 +436,7 @@ def _other_thread(device):
         (_python_random, "random numbers on the host"),
         (_cpu_random, "random numbers on the host"),
         (_iterator, "iterator factors"),
-        (_hidden_counter, "cannot see"),
+        (_hidden_counter, "iterator advance"),
         (_other_thread, "another thread"),
     ],
 )

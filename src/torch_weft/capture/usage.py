@@ -1,5 +1,5 @@
 """A compiled function that version 0.1.0 pickled names this module."""
 
-from torch_weft.replay.usage import Usage
 
-__all__ = ["Usage"]
+class Usage:
+    """What that version had learned of a function. It is dropped once it has been loaded."""

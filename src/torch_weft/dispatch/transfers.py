@@ -34,7 +34,9 @@ def upload(source: torch.Tensor, layout: Layout) -> torch.Tensor:
         copy = allocate(layout).copy_(without_lazy_bits(source)) if layout.numel else None
         copy = None if copy is None else with_bits_applied(copy, source)
         buffer = None if copy is None else Buffer(layout, tensor=copy)
-        return tensor_over(Cell(layout, None, buffer), layout)
+        cell = Cell(layout, None, buffer)
+        session.note_upload(cell)
+        return tensor_over(cell, layout)
 
 
 def read_with(
@@ -69,6 +71,8 @@ def _view(cell: Cell, layout: Layout, offset: int) -> torch.Tensor:
 def item(tensor: torch.Tensor) -> complex:
     if tensor.numel() != 1:
         raise RuntimeError(f"a Tensor with {tensor.numel()} elements cannot be converted to Scalar")
+    if session.is_capturing and (answer := session.answer(tensor)) is not None:
+        return answer
     with plain_kernels():
         return read_with([tensor], torch.Tensor.item)[0]
 

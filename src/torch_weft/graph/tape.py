@@ -88,6 +88,7 @@ class Tape:
         self.inputs: list[Input] = []
         self.sites: dict[int, str] = {}  # the user's line, for the nodes that can fail
         self.draws: dict[int, Callable[[], int]] = {}  # how each random node got its position
+        self.uploads: list[weakref.ref[Cell]] = []  # those of a capture
         self.backward_passes = 0
         self._mark = 0  # a place in `cells`
 

@@ -1,6 +1,11 @@
 """The private names of PyTorch that `compile` and the Dynamo backend rely on."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -15,6 +20,29 @@ increment_versions = _C._increment_version
 
 # The attributes in which a tensor keeps its hooks: each is None or a dict.
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+SCRIPT_TYPES = (_C.ScriptModule, _C.ScriptMethod)
+# It counts the calls of what `torch.compile` made, even when nothing is compiled.
+DYNAMOS_BOOKKEEPING = os.path.join(torch.__path__[0], "_dynamo", "mutation_guard.py")
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def script_attributes(scripted: Any) -> tuple[object, ...]:
+    """Those that C++ keeps for a TorchScript module or a method's owner, and for its submodules."""
+    module = scripted.owner if type(scripted) is _C.ScriptMethod else scripted
+
+    def frozen(value: object) -> object:
+        value = list(value.items()) if isinstance(value, dict) else value
+        return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+    named = _C._jit_debug_module_iterators(module)["named_attributes_r"]
+    return tuple(frozen(v) for _, v in named if not isinstance(v, _C.ScriptObject))
+
+
+def wrapped_in_cache(value: Any) -> Callable[..., object] | None:
+    """The function behind `functools.lru_cache`."""
+    return value.__wrapped__ if type(value) is _CACHED_FUNCTION else None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -64,6 +92,35 @@ def hide_from_dynamo(code: CodeType) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+_stance_lock = threading.Lock()
+_stances: list[contextlib.ExitStack] = []  # one for each block under way; the first restores
+
+
+@contextlib.contextmanager
+def without_dynamo() -> Iterator[None]:
+    """What `torch.compile` made runs as plain Python. The stance is shared by all threads."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    callback = _C._dynamo.eval_frame.set_eval_frame(None)
+    with _stance_lock:
+        _stances.append(contextlib.ExitStack())
+        if len(_stances) == 1:
+            _stances[0].enter_context(torch.compiler.set_stance("force_eager"))
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _stances.pop().close()
+        _C._dynamo.eval_frame.set_eval_frame(callback)
+
+
+def dynamo_stance() -> tuple[dict[str, object], str]:
+    """The globals that hold it, and its name there."""
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    return vars(module) if module else {}, "_stance"
 
 
 def register_dynamo_backend(backend: Kernel, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from typing import TypeVar, cast
 import torch
 
 from torch_weft.replay.ambient import ambient_settings, must_see_operators
-from torch_weft.replay.nests import Unreplayable, split
-from torch_weft.replay.recorder import Incomplete, Recorder, rebinds_tensors
-from torch_weft.replay.recording import Recording
-from torch_weft.replay.replay import MISS, Replay, check_agreement
-from torch_weft.replay.state import StateGuard
-from torch_weft.replay.usage import Usage
+from torch_weft.replay.answers import first_other_answer
+from torch_weft.replay.guard import StateGuard
+from torch_weft.replay.lessons import Lessons
+from torch_weft.replay.nests import Incomplete, Unreplayable, split
+from torch_weft.replay.places import Seen
+from torch_weft.replay.recorder import Disturbed, Recorder
+from torch_weft.replay.recording import Recording, check_agreement
+from torch_weft.replay.replay import DUE, MISS, Replay
 from torch_weft.runtime import events
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.session import session
@@ -25,9 +28,10 @@ F = TypeVar("F", bound=Callable[..., object])
 _Entry = TypeVar("_Entry")
 
 _MAX_SIGNATURES = 32
-_MAX_VARIANTS = 4  # per signature
+_MAX_VARIANTS = 8  # per signature
 _RECORDINGS_BEFORE_PAUSE = 8  # in a row, with no replay to show for them
 _EVERY_SIGNATURE = None
+_CHANGING_READ = "a value that is read on the host keeps changing"
 _FIRST_PAUSE = 8  # calls; it doubles each time
 
 
@@ -50,20 +54,20 @@ class CompiledFunction:
     def __init__(self, function: Callable[..., object], is_pure: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._usage = None if is_pure else Usage()
+        self._lessons = None if is_pure else Lessons()
         self._is_warm = False
-        self._variable_places: set[Hashable] = set()
-        self._last_changed_place: Hashable = None
+        self._last_changes: set[Hashable] = set()
         self._replays: collections.OrderedDict[Hashable, list[Replay]] = collections.OrderedDict()
         self._drafts: collections.OrderedDict[Hashable, list[Recording]] = collections.OrderedDict()
         self._pauses: collections.OrderedDict[Hashable, _Pause] = collections.OrderedDict()
+        self._obstacles: collections.OrderedDict[Hashable, str] = collections.OrderedDict()
         self._fruitless = 0
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, object]:
         """A copy learns anew: recordings hold code, programs and the original's tensors."""
         given = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return {**given, "_function": self._function, "_is_pure": self._usage is None}
+        return {**given, "_function": self._function, "_is_pure": self._lessons is None}
 
     def __setstate__(self, state: Kwargs) -> None:
         CompiledFunction.__init__(self, state["_function"], state.get("_is_pure", False))
@@ -73,100 +77,147 @@ class CompiledFunction:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        if torch.compiler.is_compiling() or must_see_operators(is_pure=self._usage is None):
+        if torch.compiler.is_compiling() or must_see_operators(is_pure=self._lessons is None):
             return self._function(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         form = split((args, kwargs) if kwargs else args, tensors)
         signature = (form, ambient_settings(), *[(t.shape, t.dtype) for t in tensors])
+        due = None
         with session.lock:
             if replays := self._replays.get(signature):
                 session.cut_if_begun("a compiled function was called")
-                for replay in replays:
-                    if (result := replay.run(tensors)) is not MISS:
+                for index, replay in enumerate(replays):
+                    if (result := replay.run(tensors, args, kwargs)) is DUE:
+                        due = replay
+                        break
+                    if result is not MISS:
                         self._fruitless = 0
+                        if index:
+                            replays.insert(0, replays.pop(index))
                         return result
-        if self._is_learning:  # in another thread, or in a call further up this stack
+        if self._is_learning or not self._is_warm or (not due and self._is_paused(signature)):
+            # It is being recorded in another thread or further up this stack, or this is the first
+            # call, which creates state such as an optimizer's.
+            self._is_warm = True
             return self._function(*args, **kwargs)
         try:
             self._is_learning = True
-            return self._learn(signature, args, kwargs)
+            recorder = Recorder(self._function, self._lessons)
+            if due:
+                self._recheck(due, recorder, args, kwargs)
+            else:
+                self._record(signature, recorder, args, kwargs)
+            session.end_step("a compiled function returned")
+            return recorder.result
         finally:
             self._is_learning = False
 
-    def _learn(self, signature: Hashable, args: Args, kwargs: Kwargs) -> object:
-        if not self._is_warm:
-            return self._warm_up(args, kwargs)
+    def _is_paused(self, signature: Hashable) -> bool:
         for pause in (self._pauses.get(signature), self._pauses.get(_EVERY_SIGNATURE)):
             if pause is not None and pause.calls_left:
                 pause.calls_left -= 1
                 counters.uncaptured[pause.reason] += 1
-                return self._function(*args, **kwargs)
-        return self._record(signature, args, kwargs)
+                return True
+        return False
 
-    def _warm_up(self, args: Args, kwargs: Kwargs) -> object:
-        """The first call creates state, such as an optimizer's, and shows what code runs."""
-        self._is_warm = True
-        if self._usage is None:
-            return self._function(*args, **kwargs)
-        with self._usage.observing():
-            return self._function(*args, **kwargs)
-
-    def _record(self, signature: Hashable, args: Args, kwargs: Kwargs) -> object:
-        drafts = self._drafts.pop(signature, [])
-        guards = [StateGuard(draft.watched) for draft in drafts]
-        drafts = [draft for draft, guard in zip(drafts, guards, strict=True) if guard.holds()]
-        guards += [replay.guard for replay in self._replays.get(signature, ())]
-        reason = "its arguments change in shape, dtype or Python value from call to call"
-        occasion = "to confirm the last recording" if drafts else "for new arguments"
-        if guards and (change := guards[0].first_change()):
-            reason, occasion = f"{change.label} changes between calls", f"as {change.label} changed"
-            if change.place.identity == self._last_changed_place and rebinds_tensors(change):
-                self._variable_places.add(change.place.identity)
-            self._last_changed_place = change.place.identity
-        events.note("capture", f"recorded {occasion}")
+    def _record(self, signature: Hashable, recorder: Recorder, args: Args, kwargs: Kwargs) -> None:
+        drafts, reason = self._usable_drafts(signature)
         counters.captures += 1
         self._fruitless += 1
-
-        recorder = Recorder(self._function, self._usage, self._variable_places)
         try:
             recording = recorder.record(args, kwargs)
-            draft = next((d for d in drafts if d.starts_like(recording)), None)
+            alike = [draft for draft in drafts if draft.starts_like(recording)]
+            draft = next(
+                (d for d in alike if not first_other_answer(recording.answers, d.answers)), None
+            )
             drafts = [other for other in drafts if other is not draft]
-            if draft is None or recorder.saw_new_code:
-                drafts = [recording, *drafts[: _MAX_VARIANTS - 1]]
-            else:
+            if draft is not None:
                 with session.lock:
                     check_agreement(draft, recording)
                     self._keep(signature, draft, recording)
+                self._fruitless -= 1  # a step with several paths gets its turn at each
+            else:
+                drafts = [recording, *drafts[: _MAX_VARIANTS - 1]]
+                if alike and (answer := first_other_answer(recording.answers, alike[0].answers)):
+                    reason = Unreplayable(_CHANGING_READ, answer.site)
+                    if isinstance(answer.value, float | complex) and len(alike) > 1:
+                        raise reason  # unlike a flag or a length, it will not come again
             _remember(self._drafts, signature, drafts)
         except Incomplete as lesson:
-            reason = str(lesson)
+            reason = lesson
         except Unreplayable as obstacle:
-            reason = str(obstacle)
-            # It may be a one-off: DDP reads the host in its second step only, and where a replay
-            # exists, the step may just have switched a module back to train().
-            if signature not in self._replays and (self._fruitless > 1 or self._pauses):
+            reason = obstacle
+            # It may be a one-off: an optimizer makes its state in its first update, and where a
+            # replay exists, the step may just have switched a module back to train().
+            is_lasting = signature in self._obstacles or self._pauses
+            if is_lasting and not self._replays.get(signature):
                 self._pause(signature, reason)
+            _remember(self._obstacles, signature, str(reason))
         if self._fruitless >= _RECORDINGS_BEFORE_PAUSE:
             self._pause(_EVERY_SIGNATURE, reason)
-        result = recorder.result
-        del recorder  # it keeps last step's tensors alive
-        session.end_step("a compiled function returned")
-        return result
+        reason.__traceback__ = None  # it would keep the step's tensors alive
+
+    def _usable_drafts(self, signature: Hashable) -> tuple[list[Recording], Unreplayable]:
+        """The drafts whose state is still there, and what to say if recordings never settle."""
+        drafts = self._drafts.pop(signature, [])
+        replays = self._replays.get(signature, [])
+        replays[:] = [replay for replay in replays if not replay.is_outdated]
+        guards = [*(StateGuard(draft.watched) for draft in drafts), *(r.guard for r in replays)]
+        drafts = [draft for draft, guard in zip(drafts, guards, strict=False) if guard.holds()]
+        reason = Unreplayable("its arguments change in shape, dtype or Python value at each call")
+        occasion = "to confirm the last recording" if drafts else "for new arguments"
+        if guards and (changes := guards[0].changes()):
+            reason = Unreplayable(f"{changes[0].label} changes between calls", changes[0].site)
+            occasion = f"as {changes[0].label} changed"
+            self._learn_from(changes)
+        events.note("capture", f"recorded {occasion}")
+        return drafts, reason
+
+    def _learn_from(self, changes: list[Seen]) -> None:
+        """What changes once, as in `load_state_dict`, is no reason to expect more."""
+        for seen in changes:
+            if self._lessons and seen.place.identity in self._last_changes:
+                self._lessons.learn_from(seen)
+        self._last_changes = {seen.place.identity for seen in changes}
 
     def _keep(self, signature: Hashable, draft: Recording, recording: Recording) -> None:
         # From one start, a step that sets the generator looks just like one that does not.
         same_start = bool(recording.stream_draws) and draft.stream_start == recording.stream_start
         try:
-            replay = Replay(recording, needs_same_stream=same_start)
+            replay = Replay(self._function, recording, self._lessons, needs_same_stream=same_start)
         except Exception as error:
             raise Unreplayable(f"its program does not compile: {error}") from error
         others = self._replays.get(signature, [])[: _MAX_VARIANTS - 1]
         _remember(self._replays, signature, [replay, *others])
 
-    def _pause(self, signature: Hashable, reason: str) -> None:
+    def _recheck(self, replay: Replay, recorder: Recorder, args: Args, kwargs: Kwargs) -> None:
+        """Every guard holds, so a recording that differs shows state that no guard covers."""
+        events.note("capture", "recorded again, to compare with its replays")
+        counters.captures += 1
+        replay.postpone_recheck()
+        earlier = replay.recording
+        try:
+            recording = recorder.record(args, kwargs)
+            is_comparable = recording.lessons_version == earlier.lessons_version
+            if is_comparable and not first_other_answer(recording.answers, earlier.answers):
+                with session.lock:
+                    check_agreement(earlier, recording)
+        except (Incomplete, Disturbed):
+            pass
+        except Unreplayable as obstacle:
+            if first_other_answer(recorder.answers, earlier.answers):
+                return  # it took another path, on which it may do anything
+            self._replays.clear()
+            self._has_warned = False
+            reason = f"earlier replays may have been stale, since {obstacle.args[0]}"
+            self._pause(_EVERY_SIGNATURE, Unreplayable(reason, obstacle.site), length=sys.maxsize)
+
+    def _pause(self, signature: Hashable, obstacle: Unreplayable, length: int = 0) -> None:
         """Recording costs more than a plain call, so leave it for a while."""
-        length = 2 * self._pauses[signature].length if signature in self._pauses else _FIRST_PAUSE
+        if obstacle.site in (None, events.UNKNOWN_SITE):
+            obstacle.site = events.user_site()
+        reason, last = str(obstacle), self._pauses.get(signature)
+        length = length or (2 * last.length if last else _FIRST_PAUSE)
         _remember(self._pauses, signature, _Pause(reason, length, calls_left=length))
         self._fruitless = 0
         counters.uncaptured[reason] += 1
@@ -175,7 +226,7 @@ class CompiledFunction:
             self._has_warned = True
             name = getattr(self._function, "__name__", type(self._function).__name__)
             message = f"weft runs {name} without replay: {reason}"
-            warnings.warn(message, UncapturedWarning, stacklevel=5)
+            warnings.warn(message, UncapturedWarning, stacklevel=4)
 
 
 def _remember(

@@ -1,28 +1,30 @@
-"""Autograd history that crosses the edge of a step. A replay neither follows it nor extends it."""
+"""Autograd history that crosses the edge of a step."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import torch
+from torch.autograd.graph import Node
 
 from torch_weft.internals.capture_names import base_of, read_saved_values
 from torch_weft.replay.nests import Unreplayable
 
 
 class HistoryWatch:
-    """Over the tensors that a step starts from."""
+    """Over the tensors that a step starts from. A replay cannot follow their history."""
 
-    def __init__(self, sources: list[torch.Tensor]) -> None:
-        self._sources = sources
-        self._before = [(tensor.requires_grad, _node_of(tensor)) for tensor in sources]
+    def __init__(self) -> None:
+        self._before: dict[int, tuple[torch.Tensor, bool, object]] = {}
+        self._hooks = contextlib.ExitStack()
         self._was_followed = False
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for node in filter(None, (tensor.grad_fn for tensor in self._sources)):
-                hooks.enter_context(node.register_prehook(self._on_backward))
-            yield
+    def add(self, tensor: torch.Tensor) -> None:
+        self._before[id(tensor)] = (tensor, tensor.requires_grad, _node_of(tensor))
+        if tensor.grad_fn is not None:
+            self._hooks.enter_context(tensor.grad_fn.register_prehook(self._on_backward))
+
+    def stop(self) -> None:
+        self._hooks.close()
 
     def _on_backward(self, _: object) -> None:
         self._was_followed = True
@@ -30,21 +32,25 @@ class HistoryWatch:
     def check_sources(self) -> None:
         if self._was_followed:
             raise Unreplayable("its backward pass reaches work that was done before the call")
-        for tensor, (requires_grad, node) in zip(self._sources, self._before, strict=True):
+        for tensor, requires_grad, node in self._before.values():
             if tensor.requires_grad != requires_grad:
                 raise Unreplayable("it changes whether a tensor requires a gradient")
             if _node_of(tensor) is not node:
                 raise Unreplayable("it writes to a tensor whose history autograd still needs")
 
-    def without_history(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.grad_fn is None or any(tensor is source for source in self._sources):
-            return tensor
-        if _can_backpropagate(tensor):
-            raise Unreplayable(
-                "its result needs autograd afterwards; compile the whole step with its backward "
-                "pass, or call it under torch.no_grad(), or use torch.compile(backend='weft')"
-            )
-        return tensor.detach()
+    def has_new_history(self, tensor: torch.Tensor) -> bool:
+        return tensor.grad_fn is not None and id(tensor) not in self._before
+
+    def needs_autograd(self, tensor: torch.Tensor) -> bool:
+        """False if a backward pass has freed part of the tensor's history."""
+        if not self.has_new_history(tensor):
+            return False
+        try:
+            for node in nodes_behind([tensor.grad_fn]):
+                read_saved_values(node)
+        except RuntimeError:
+            return False
+        return True
 
 
 def _node_of(tensor: torch.Tensor) -> object:
@@ -53,16 +59,13 @@ def _node_of(tensor: torch.Tensor) -> object:
     return (tensor if base is None else base).grad_fn
 
 
-def _can_backpropagate(tensor: torch.Tensor) -> bool:
-    """False if a backward pass has freed part of the tensor's history."""
-    nodes, seen = [tensor.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
+def nodes_behind(roots: Iterable[Node | None], ends: Container[Node] = ()) -> Iterator[Node]:
+    """Each node once, the roots and the ends included."""
+    pending, seen = list(roots), set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
             continue
         seen.add(node)
-        try:
-            read_saved_values(node)
-        except RuntimeError:
-            return False
-        nodes += [parent for parent, _ in node.next_functions]
-    return True
+        yield node
+        if node not in ends:
+            pending += [parent for parent, _ in node.next_functions]

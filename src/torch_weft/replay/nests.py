@@ -1,8 +1,10 @@
 """Nests of containers, split into their weft tensors and a hashable form that holds the rest."""
 
+import collections
 import dataclasses
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeGuard
 
 import torch
@@ -14,11 +16,23 @@ from torch_weft.internals.torch_names import pytree
 Form = object
 TENSOR = "tensor"
 VALUE_TYPES = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum)
+IMMUTABLE_TYPE = 1 << 8  # a flag of a class
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class Unreplayable(Exception):
     """Says why a recording cannot stand in for its function. It never reaches the user."""
+
+    def __init__(self, reason: str, site: str | None = None) -> None:
+        super().__init__(reason)
+        self.site = site  # the user's line
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} (at {self.site})" if self.site else str(self.args[0])
+
+
+class Incomplete(Unreplayable):
+    """This recording taught something that the next one needs."""
 
 
 class Opaque:
@@ -48,28 +62,51 @@ def is_device_tensor(value: Any) -> TypeGuard[torch.Tensor]:
     return type(value) in _PLAIN_TENSORS and value.device == DEVICE and not value.is_sparse
 
 
-def split(value: Any, tensors: list[torch.Tensor]) -> Form:
-    """Append the weft tensors in `value` to `tensors`, and return its form."""
+def split(
+    value: Any, tensors: list[torch.Tensor], is_old: Callable[[object], bool] | None = None
+) -> Form:
+    """Append the weft tensors in `value` to `tensors`, and return its form.
+
+    With `is_old`, an old object stays itself, and any new one of plain Python is taken apart.
+    """
     kind = type(value)
+    if is_old and is_old(value) and not (isinstance(value, tuple) or is_device_tensor(value)):
+        return Opaque(value)
     if kind is tuple or kind is list:
-        return (kind, None, *[split(item, tensors) for item in value])
+        return (kind, None, *[split(item, tensors, is_old) for item in value])
     if is_device_tensor(value):
         tensors.append(value)
         return TENSOR
     if kind is dict:
-        return (kind, tuple(value), *[split(item, tensors) for item in value.values()])
+        return (kind, tuple(value), *[split(item, tensors, is_old) for item in value.values()])
     if kind is float or kind is complex:
         return (kind, repr(value))  # tells -0.0 from 0.0, and finds NaN equal to itself
     if isinstance(value, VALUE_TYPES):
         return (Opaque, (kind, value))
     if kind in pytree.SUPPORTED_NODES:
         children, context = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
-        return (kind, _Context(context), *[split(child, tensors) for child in children])
+        return (kind, _Context(context), *[split(child, tensors, is_old) for child in children])
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return (kind, None, *[split(item, tensors) for item in value])
-    if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__") and not callable(value):
-        return (kind, tuple(vars(value)), *[split(item, tensors) for item in vars(value).values()])
+        return (kind, None, *[split(item, tensors, is_old) for item in value])
+    is_record = dataclasses.is_dataclass(kind) or isinstance(value, collections.UserDict)
+    if (is_record or is_old) and _is_only_attributes(kind) and not callable(value):
+        fields = vars(value)
+        return (kind, tuple(fields), *[split(item, tensors, is_old) for item in fields.values()])
     return Opaque(value)
+
+
+def _is_only_attributes(kind: type) -> bool:
+    """Whether all of an instance's state is in its `__dict__`."""
+    if kind is SimpleNamespace:
+        return True
+    is_in_python = all(not base.__flags__ & IMMUTABLE_TYPE for base in kind.__mro__[:-1])
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return bool(kind.__dictoffset__) and is_in_python and not has_slots and _has_plain_size(kind)
+
+
+def _has_plain_size(kind: type) -> bool:
+    """A class from an extension may be mutable, but it keeps fields of its own."""
+    return kind.__basicsize__ <= Opaque.__basicsize__
 
 
 def join(form: Any, tensors: Iterator[torch.Tensor]) -> object:
@@ -90,7 +127,7 @@ def join(form: Any, tensors: Iterator[torch.Tensor]) -> object:
         return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context.value)
     if kind is dict:
         return dict(zip(context, children, strict=True))
-    instance = object.__new__(kind)
+    instance = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
     vars(instance).update(zip(context, children, strict=True))
     return instance
 

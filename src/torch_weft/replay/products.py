@@ -10,7 +10,7 @@ from torch_weft.graph.layout import Layout
 from torch_weft.graph.tape import Cell
 from torch_weft.internals.capture_names import base_of
 from torch_weft.replay.nests import Unreplayable
-from torch_weft.replay.state import attachments
+from torch_weft.replay.places import attachments
 
 
 class Product(NamedTuple):
@@ -38,7 +38,7 @@ def describe(
             continue
         if tensor.is_conj() or tensor.is_neg() or type(tensor) is not torch.Tensor:
             raise Unreplayable("it makes a Parameter or a lazily conjugated tensor")
-        if attachments(tensor, vars(tensor)):
+        if attachments(tensor):
             raise Unreplayable("it gives a new tensor attributes or hooks")
         cell, layout, offset = locate(tensor)
         if cell_numbers.setdefault(cell, len(cells)) == len(cells):

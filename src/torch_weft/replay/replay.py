@@ -1,100 +1,86 @@
 """Checks that a recording still applies, and runs its program in place of the step."""
 
-import marshal
 import operator
 import weakref
+from collections.abc import Callable
 
 import torch
 
 from torch_weft.compiler.rules.ops.random import as_signed
 from torch_weft.dispatch import rng
+from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.graph.tape import Cell, Segment
-from torch_weft.internals.capture_names import increment_versions
-from torch_weft.internals.torch_names import plain_kernels
-from torch_weft.replay import products
-from torch_weft.replay.nests import Unreplayable, join, split
-from torch_weft.replay.optimizers import StepCounts
+from torch_weft.internals.capture_names import increment_versions, version_of
+from torch_weft.replay import effects, products
+from torch_weft.replay.answers import AnswerCheck
+from torch_weft.replay.backward import BackwardReplay, ForwardCall
+from torch_weft.replay.guard import StateGuard
+from torch_weft.replay.lessons import Lessons
+from torch_weft.replay.nests import join, objects_in, split
+from torch_weft.replay.places import are_identical
 from torch_weft.replay.recording import Recording, private_copy
-from torch_weft.replay.state import StateGuard, contents
+from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.programs import programs
 from torch_weft.runtime.session import session
-from torch_weft.types import Scalar
+from torch_weft.types import Args, Kwargs, Scalar
 
 MISS = object()
+DUE = object()  # it would replay, but the function's Python is to run again for comparison
+_FIRST_RECHECK = 32  # replays
+_RECHECK_GROWTH = 4
 _buffer_of = operator.attrgetter("buffer")
 
 
-def changing_slots(recording: Recording) -> set[int]:
-    """The nodes whose last scalar each replay supplies."""
-    supplied = {slot for slot, _ in recording.effects if slot is not None}
-    return supplied | {*recording.stream_draws, *recording.sources.sliding_slots()}
-
-
-def check_agreement(first: Recording, second: Recording) -> None:
-    """Two runs from the same visible state must record the same, or something unseen is at work."""
-
-    def structure(recording: Recording) -> tuple[object, ...]:
-        r = recording
-        return (r.graph, r.inputs, r.targets, r.products, r.rebound, r.assigned)
-
-    def constants(recording: Recording) -> bytes:
-        changing = changing_slots(recording)
-        kept = [s[:-1] if slot in changing else s for slot, s in enumerate(recording.scalars)]
-        return marshal.dumps(kept, 2)
-
-    def is_same_cell(a: object, b: object) -> bool:
-        if isinstance(a, Cell) and isinstance(b, Cell):
-            with plain_kernels():
-                x, y = (cell.buffer.as_tensor() for cell in (a, b))
-                return contents(x, None) == contents(y, None) and torch.equal(x == x, x == y)
-        return a is b
-
-    if structure(first) != structure(second):
-        raise Unreplayable("it records other operators on each call")
-    if first.result_form != second.result_form:
-        raise Unreplayable("it returns other Python values on each call")
-    if constants(first) != constants(second):
-        raise Unreplayable("a number in it changes with Python state that it cannot see")
-    if not all(map(is_same_cell, first.other_cells, second.other_cells)):
-        raise Unreplayable("it takes or keeps tensors through Python state that it cannot see")
-    if (first.stream_draws, first.stream_advance) != (second.stream_draws, second.stream_advance):
-        raise Unreplayable("it sets the state of the random generator")
-    for slot, _ in second.effects:
-        is_draw = slot is not None and second.graph.calls[slot].is_random
-        if is_draw and first.scalars[slot][-1] == second.scalars[slot][-1]:  # type: ignore[index]
-            raise Unreplayable("it sets the state of a random generator")
-
-
 class Replay:
-    def __init__(self, recording: Recording, needs_same_stream: bool) -> None:
-        self._recording = recording
+    def __init__(
+        self,
+        function: Callable[..., object],
+        recording: Recording,
+        lessons: Lessons | None,
+        needs_same_stream: bool,
+    ) -> None:
+        """Without `lessons`, the function is trusted to depend on its arguments alone."""
+        self.recording, self._function = recording, function
         self._needs_same_stream = needs_same_stream
         self.guard = StateGuard(recording.watched)
-        self._counts = [f for _, f in recording.effects if isinstance(f, StepCounts)]
-        graph, scalars = recording.graph, recording.scalars
-        changing = {(slot, len(scalars[slot]) - 1) for slot in changing_slots(recording)}
-        self._program = programs.program_with(graph, scalars, changing)
+        self._counts = [f for _, f in recording.effects if isinstance(f, effects.StepCounts)]
+        self._replays, self._next_recheck = 0, _FIRST_RECHECK if lessons else -1
+        graph, scalars, changing = recording.graph, recording.scalars, recording.changing_slots()
+        self._backward = self._answers = self._program = None
+        if recording.differentiable and lessons:
+            self._backward = BackwardReplay(recording, lessons)
+            graph = graph._replace(donated=())  # the function may have to run again as it was
+        if recording.answers:
+            self._answers = AnswerCheck(recording.answers, graph, scalars, changing)
+        if not (self._answers and self._answers.runs_the_step):
+            varying = {(slot, len(scalars[slot]) - 1) for slot in changing}
+            self._program = programs.program_with(graph, scalars, varying)
+        self._graph = graph
         self._layouts = [graph.layout(slot) for slot in graph.outputs]
         self._input_layouts = [graph.layout(slot) for slot in graph.input_slots()]
+        donated = self._program.donated_inputs if self._program else ()
+        self._donated_cells = {recording.inputs[index] for index in donated}
 
-    def run(self, arguments: list[torch.Tensor]) -> object:
-        """The step's result, or MISS with nothing changed. Needs the lock and an empty tape."""
-        recording = self._recording
-        if not self.guard.holds() or not all(counts.are_intact() for counts in self._counts):
+    @property
+    def is_outdated(self) -> bool:
+        return self._backward is not None and self._backward.is_outdated
+
+    def postpone_recheck(self) -> None:
+        self._next_recheck *= _RECHECK_GROWTH
+
+    def run(self, arguments: list[torch.Tensor], args: Args, kwargs: Kwargs) -> object:
+        """The step's result, or else nothing has changed. Needs the lock and an empty tape."""
+        recording, stream = self.recording, rng.default_stream
+        position = (stream.seed, stream.offset)
+        if self.is_outdated or (self._needs_same_stream and position != recording.stream_start):
             return MISS
-        stream = rng.default_stream
-        if self._needs_same_stream and (stream.seed, stream.offset) != recording.stream_start:
+        tensors = self._gather(arguments)
+        matched = None if tensors is None else recording.sources.match(tensors)
+        if tensors is None or matched is None:
             return MISS
-        tensors = list(arguments)
-        for seen, form in recording.variables:
-            read, owner, key = seen.place
-            if split(read(owner, key), tensors) != form:
-                return MISS
-        tensors += recording.fixed_tensors
-        scalars = list(recording.scalars)
-        cells = recording.sources.match(tensors, scalars)
-        if cells is None:
+        (cells, offsets), scalars = matched, list(recording.scalars)
+        if not recording.slides.move_to(offsets, scalars):
             return MISS
         cells += [Cell(None) for _ in range(recording.new_cell_count)]  # type: ignore[arg-type]
         if recording.other_cells and not self._add_other_cells(cells):
@@ -102,37 +88,83 @@ class Replay:
         inputs = list(map(_buffer_of, map(cells.__getitem__, recording.inputs)))
         if None in inputs:
             return MISS
+        call = None
+        if self._backward is not None:
+            if (backward_scalars := self._backward.scalars_at(offsets)) is None:
+                return MISS
+            written = [cells[number] for number in recording.targets if number < len(tensors)]
+            is_autocast = torch.is_autocast_enabled(DEVICE_TYPE)
+            call = ForwardCall(
+                backward_scalars,
+                self._repeater(arguments, args, kwargs),
+                [(cell, cell.buffer) for cell in written if cell.buffer is not None],
+                position,
+                torch.get_autocast_dtype(DEVICE_TYPE) if is_autocast else None,
+            )
+        if self._replays == self._next_recheck:
+            return DUE
 
-        self._supply_scalars(scalars)
         targets = list(map(cells.__getitem__, recording.targets))
-        segment = Segment(recording.graph, scalars, inputs, targets, recording.sites)
-        session.replay(segment, self._program, self._layouts)
+        if not self._launch(Segment(self._graph, scalars, inputs, targets, recording.sites)):
+            return MISS
+        self._replays += 1
         counters.cache_hits += 1
         counters.replays += 1
-        count = len(tensors)
-        increment_versions([tensors[number] for number in recording.targets if number < count])
-        return self._bind_products(tensors, cells)
+        increment_versions(list(map(tensors.__getitem__, recording.written)))
+        made = products.build(recording.products, tensors, cells)
+        if self._backward is not None and call is not None:
+            made = self._backward.attach(made, tensors, cells, call)
+        return self._bind_products(made, tensors)
+
+    def _gather(self, arguments: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        """The sources, less the gradients. None if Python's state is not as it was."""
+        if not self.guard.holds() or not all(counts.are_intact() for counts in self._counts):
+            return None
+        tensors = list(arguments)
+        for seen, form in self.recording.variables:
+            if split(seen.place.value(), tensors) != form:
+                return None
+        tensors += self.recording.fixed_tensors
+        return tensors
 
     def _add_other_cells(self, cells: list[Cell]) -> bool:
         taken = set(cells)
-        for other in self._recording.other_cells:
+        for other in self.recording.other_cells:
             if isinstance(other, weakref.ref):
                 cell = other()
-            elif len(cells) in self._donated_cells():
+            elif len(cells) in self._donated_cells:
                 cell = Cell(other.layout, None, private_copy(other.buffer))
             else:
                 cell = other
             if cell is None or cell in taken:
                 return False
             cells.append(cell)
-        inputs = zip(self._recording.inputs, self._input_layouts, strict=True)
+        inputs = zip(self.recording.inputs, self._input_layouts, strict=True)
         return all(cells[number].layout is layout for number, layout in inputs)
 
-    def _donated_cells(self) -> list[int]:
-        return [self._recording.inputs[index] for index in self._program.donated_inputs]
+    def _launch(self, segment: Segment) -> bool:
+        """False, with nothing changed, if a host read would go another way."""
+        if self._answers is None:
+            self._supply_scalars(segment.scalars)  # type: ignore[arg-type]
+        else:
+            restore, outputs = effects.checkpoint(self.recording.effects), None
+            try:
+                self._supply_scalars(segment.scalars)  # type: ignore[arg-type]
+                outputs = self._answers.run(segment.scalars, segment.inputs)
+            finally:
+                if outputs is None:
+                    restore()
+            if outputs is None:
+                return False
+            if self._answers.runs_the_step:
+                with uninterrupted():
+                    segment.store(outputs)
+        if self._program is not None:
+            session.replay(segment, self._program, self._layouts)
+        return True
 
-    def _supply_scalars(self, scalars: list[tuple[Scalar, ...]]) -> None:
-        recording = self._recording
+    def _supply_scalars(self, scalars: list[tuple[Scalar | None, ...]]) -> None:
+        recording = self.recording
         for slot, effect in recording.effects:
             value = effect()
             if slot is not None:
@@ -142,13 +174,34 @@ class Replay:
             for slot, distance in recording.stream_draws.items():
                 scalars[slot] = (*scalars[slot][:-1], as_signed(start + distance))
 
-    def _bind_products(self, tensors: list[torch.Tensor], cells: list[Cell]) -> object:
-        recording = self._recording
-        made = iter(products.build(recording.products, tensors, cells))
+    def _bind_products(self, products: list[torch.Tensor], tensors: list[torch.Tensor]) -> object:
+        recording, made = self.recording, iter(products)
         result = join(recording.result_form, made)
         for number, form in recording.rebound:
-            place = recording.variables[number][0].place
-            place.writer(place.owner, place.key, join(form, made))  # type: ignore[misc]
+            recording.variables[number][0].place.write(join(form, made))
         for index, name, is_tensor in recording.assigned:
             setattr(tensors[index], name, next(made) if is_tensor else None)
         return result
+
+    def _repeater(
+        self, arguments: list[torch.Tensor], args: Args, kwargs: Kwargs
+    ) -> Callable[[], list[torch.Tensor] | None]:
+        form, sources = split((args, kwargs), []), list(arguments)
+        for seen, _ in self.recording.variables:
+            split(seen.place.value(), sources)
+        sources += self.recording.fixed_tensors
+        versions = list(map(version_of, sources))
+
+        def repeat() -> list[torch.Tensor] | None:
+            now, written = self._gather(arguments), set(self.recording.written)
+            if now is None or not are_identical(now, sources):
+                return None
+            if any(version_of(t) != versions[i] for i, t in enumerate(now) if i not in written):
+                return None
+            same_args, same_kwargs = join(form, iter(arguments))  # type: ignore[misc]
+            result = self._function(*same_args, **same_kwargs)  # type: ignore[has-type]
+            kept = set(map(id, objects_in(self.recording.result_form)))
+            split(result, made := list[torch.Tensor](), lambda value: id(value) in kept)
+            return made
+
+        return repeat

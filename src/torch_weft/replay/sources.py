@@ -3,21 +3,23 @@
 import itertools
 import operator
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from torch_weft.graph.layout import layout_of
-from torch_weft.graph.nodes import Builtin, Call
+from torch_weft.dispatch.tensors import blank_tensor, locate
+from torch_weft.graph.layout import Layout, layout_of
+from torch_weft.graph.nodes import Builtin
 from torch_weft.graph.tape import Cell, Segment
 from torch_weft.graph.views import read_call
-from torch_weft.internals.capture_names import tensor_checker
-from torch_weft.replay.nests import Unreplayable, is_device_tensor
-from torch_weft.replay.state import attachments, is_unchanged
+from torch_weft.internals.capture_names import tensor_checker, version_of
+from torch_weft.replay.places import attachments, is_unchanged
 from torch_weft.types import Scalar
 
 _storage_of, _offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
-_cell_of, _layout_in, _grad_of = map(operator.attrgetter, ("weft_cell", "layout", "grad"))
+_cell_of, _layout_in, _grad_of, _is_leaf = map(
+    operator.attrgetter, ("weft_cell", "layout", "grad", "is_leaf")
+)
 
 
 def cells_of(tensors: Sequence[torch.Tensor]) -> list[Cell]:
@@ -30,95 +32,92 @@ def _sharing(objects: Sequence[object]) -> list[int]:
     return list(map(dict(zip(ids, range(len(ids)), strict=True)).__getitem__, ids))
 
 
+class Origin(NamedTuple):
+    """A tensor as the step found it."""
+
+    tensor: torch.Tensor
+    cell: Cell
+    layout: Layout
+    offset: int
+    storage: Layout
+    version: int
+    is_leaf: bool  # and it requires a gradient
+    grad: torch.Tensor | None
+    attached: tuple[object, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, storages: dict[Cell, Layout]) -> "Origin":
+        """`storages` has the layout that each cell had when it was first met."""
+        cell, layout, offset = locate(tensor)
+        storage, version = storages.setdefault(cell, cell.layout), version_of(tensor)
+        is_leaf = tensor.requires_grad and tensor.is_leaf
+        grad = tensor.grad if is_leaf else None
+        return cls(
+            tensor, cell, layout, offset, storage, version, is_leaf, grad, attachments(tensor)
+        )
+
+    @property
+    def has_moved(self) -> bool:
+        return locate(self.tensor) != (self.cell, self.layout, self.offset)
+
+    def lookalike(self) -> torch.Tensor:
+        """A tensor of the kind that this one was."""
+        if layout_of(self.tensor) is self.layout:
+            return self.tensor
+        with torch.inference_mode(self.tensor.is_inference()):
+            blank = blank_tensor(self.layout)
+            is_parameter = isinstance(self.tensor, torch.nn.Parameter)
+            blank = torch.nn.Parameter(blank, requires_grad=False) if is_parameter else blank
+            return blank.requires_grad_(self.tensor.requires_grad)
+
+
 class Sources:
     """Describes a list of tensors, followed by the gradients that its leaves have."""
 
     def __init__(
-        self, tensors: list[torch.Tensor], variable_count: int, names: Container[str] | None
+        self,
+        origins: list[Origin],
+        grad_count: int,
+        variable_count: int,
+        names: Container[str] | None,
     ) -> None:
-        """Appends the gradients to `tensors`, whose first `variable_count` differ between calls.
+        """The first `variable_count` differ between calls, and so do the last `grad_count`.
 
-        The step may read the attributes in `names`. With None it runs no Python, not even hooks.
+        The step reads the attributes in `names`. With None it runs no Python, not even hooks.
         """
         self.variable_count, self._names = variable_count, names
-        self._attached = self._attachments(tensors)
-        self.leaves = [i for i, t in enumerate(tensors) if t.requires_grad and t.is_leaf]
-        grads = [tensors[index].grad for index in self.leaves]
-        self._has_grad = [grad is not None for grad in grads]
-        tensors += [grad for grad in grads if grad is not None]
-        if not all(map(is_device_tensor, tensors)):
-            raise Unreplayable("a gradient is sparse")
-        cells = cells_of(tensors)
-        self._check = tensor_checker(tensors)
-        self._layouts = [layout_of(tensor) for tensor in tensors]
-        self._storages = list(map(_layout_in, cells))
-        self._offsets = [int(tensor.storage_offset()) for tensor in tensors]
-        self._shared_cells, self._shared_tensors = _sharing(cells), _sharing(tensors)
-        self._has_aliases = len(set(cells)) < len(cells)
-        self._slides: list[tuple[list[int], list[int]]] = []  # tensors, and the nodes reading them
-        self._calls: Sequence[Call] = ()
-
-    def _attachments(self, tensors: list[torch.Tensor]) -> tuple[object, ...]:
-        if self._names is None:
-            return ()
-        return tuple([attachments(t, self._names) for t in tensors[: self.variable_count]])
+        self._attached = tuple(
+            tuple(item for item in origin.attached if _is_read(item, names))
+            for origin in (origins[:variable_count] if names is not None else ())
+        )
+        self.leaves = [i for i, o in enumerate(origins[: len(origins) - grad_count]) if o.is_leaf]
+        self._variable_leaves = sum(index < variable_count for index in self.leaves)
+        self._has_grad = [origins[index].grad is not None for index in self.leaves]
+        self._check = tensor_checker([origin.lookalike() for origin in origins])
+        self.layouts = [origin.layout for origin in origins]
+        self.offsets = [origin.offset for origin in origins]
+        self._storages = [origin.storage for origin in origins]
+        self.shared_cells = _sharing([origin.cell for origin in origins])
+        self._shared_tensors = _sharing([origin.tensor for origin in origins])
+        self._has_aliases = len(set(self.shared_cells)) < len(origins)
 
     def have_same_attachments(self, tensors: list[torch.Tensor]) -> bool:
-        return is_unchanged(self._attached, self._attachments(tensors))
+        if self._names is None:
+            return True
+        now = [attachments(t, self._names) for t in tensors[: self.variable_count]]
+        return is_unchanged(self._attached, tuple(now))
 
     def resembles(self, other: "Sources") -> bool:
         def traits(sources: Sources) -> tuple[object, ...]:
-            return (sources.leaves, sources._has_grad, sources._layouts, sources._shared_cells)
+            return (sources.leaves, sources._has_grad, sources.layouts, sources.shared_cells)
 
         return traits(self) == traits(other) and is_unchanged(self._attached, other._attached)
 
-    def allow_slides(
-        self, segment: Segment, input_of: dict[int, int], written: set[int], viewed: set[int]
-    ) -> None:
-        """Let read-only views, such as `data[i:i+n]`, start elsewhere in their storage next time.
-
-        `input_of` maps a source to its input slot. The step's results alias those in `viewed`.
-        """
-        graph = segment.graph
-        self._calls = graph.calls
-        for last in set(self._shared_cells):
-            group = [i for i, other in enumerate(self._shared_cells) if other == last]
-            slot = next((input_of[i] for i in group if i in input_of), None)
-            is_pinned = written.intersection(group) or (len(group) > 1 and last in viewed)
-            if last >= self.variable_count or is_pinned or slot is None:
-                continue
-            readers = [s for s, operands in enumerate(graph.operands) if slot in operands]
-            if all(graph.calls[s].op is Builtin.READ_VIEW for s in readers):
-                self._slides += self._clusters(group, readers, segment)
-
-    def _clusters(
-        self, group: list[int], readers: list[int], segment: Segment
-    ) -> list[tuple[list[int], list[int]]]:
-        """Views that overlap must slide together, since their reads cannot be told apart."""
-        ranges: list[tuple[int, int, list[int]]] = []
-        for index in sorted(group, key=self._offsets.__getitem__):
-            start, members = self._offsets[index], [index]
-            end = start + self._layouts[index].span
-            if ranges and start < ranges[-1][1]:
-                start, earlier_end, earlier = ranges.pop()
-                end, members = max(end, earlier_end), earlier + members
-            ranges.append((start, end, members))
-        clusters = [
-            (members, [s for s in readers if start <= segment.scalars[s][0] < end])
-            for start, end, members in ranges
-        ]
-        return clusters if sum(len(slots) for _, slots in clusters) == len(readers) else []
-
-    def sliding_slots(self) -> list[int]:
-        return [slot for _, slots in self._slides for slot in slots]
-
-    def match(
-        self, tensors: list[torch.Tensor], scalars: list[tuple[Scalar, ...]]
-    ) -> list[Cell] | None:
-        """The cells of `tensors` if they fit. Appends the gradients, and sets the view offsets."""
+    def match(self, tensors: list[torch.Tensor]) -> tuple[list[Cell], list[int]] | None:
+        """The cells and offsets of `tensors`, if they fit. Appends the gradients."""
         if self.leaves:
             leaves = list(map(tensors.__getitem__, self.leaves))
-            if not all(map(operator.attrgetter("is_leaf"), leaves[: self.variable_count])):
+            if not all(map(_is_leaf, leaves[: self._variable_leaves])):
                 return None
             grads = list(map(_grad_of, leaves))
             has_grad = list(map(operator.is_not, grads, itertools.repeat(None)))
@@ -131,21 +130,79 @@ class Sources:
         if list(map(_layout_in, cells)) != self._storages:
             return None
         if self._has_aliases:
-            if _sharing(cells) != self._shared_cells or _sharing(tensors) != self._shared_tensors:
+            if _sharing(cells) != self.shared_cells or _sharing(tensors) != self._shared_tensors:
                 return None
         elif len(set(cells)) < len(cells):
             return None
-        offsets = list(map(_offset_of, tensors))
-        return cells if offsets == self._offsets or self._slide(offsets, scalars) else None
+        return cells, list(map(_offset_of, tensors))  # type: ignore[arg-type]
 
-    def _slide(self, offsets: list[Any], scalars: list[tuple[Scalar, ...]]) -> bool:
-        for members, slots in self._slides:
-            shift = offsets[members[0]] - self._offsets[members[0]]
+
+def _is_read(item: object, names: Container[str] | None) -> bool:
+    name = item[0]  # type: ignore[index]
+    return name in (names or ()) or name.endswith("_hooks")
+
+
+class Slides:
+    """Lets read-only views, such as `data[i:i+n]`, start elsewhere in their storage next time."""
+
+    def __init__(
+        self,
+        sources: Sources,
+        segment: Segment,
+        input_of: dict[int, int],
+        written: set[int],
+        viewed: Container[int] = (),
+    ) -> None:
+        """`input_of` maps a source to its input slot. The results alias those in `viewed`."""
+        self._sources, self._calls = sources, segment.graph.calls
+        self._clusters: list[
+            tuple[list[int], list[int]]
+        ] = []  # tensors, and the nodes reading them
+        for last in {last for last in sources.shared_cells if last < sources.variable_count}:
+            group = [i for i, other in enumerate(sources.shared_cells) if other == last]
+            slot = next((input_of[i] for i in group if i in input_of), None)
+            if written.intersection(group) or (len(group) > 1 and last in viewed):
+                continue
+            readers = [s for s, operands in enumerate(segment.graph.operands) if slot in operands]
+            if all(self._calls[s].op is Builtin.READ_VIEW for s in readers):
+                self._clusters += self._find_clusters(group, readers, segment)
+
+    def _find_clusters(
+        self, group: list[int], readers: list[int], segment: Segment
+    ) -> list[tuple[list[int], list[int]]]:
+        """Views that overlap must slide together, since their reads cannot be told apart."""
+        offsets, layouts = self._sources.offsets, self._sources.layouts
+        ranges: list[tuple[int, int, list[int]]] = []
+        for index in sorted(group, key=offsets.__getitem__):
+            start, members = offsets[index], [index]
+            end = start + layouts[index].span
+            if ranges and start < ranges[-1][1]:
+                start, earlier_end, earlier = ranges.pop()
+                end, members = max(end, earlier_end), earlier + members
+            ranges.append((start, end, members))
+        clusters = [
+            (members, [s for s in readers if start <= segment.scalars[s][0] < end])
+            for start, end, members in ranges
+        ]
+        return clusters if sum(len(slots) for _, slots in clusters) == len(readers) else []
+
+    @property
+    def slots(self) -> list[int]:
+        return [slot for _, slots in self._clusters for slot in slots]
+
+    def move_to(self, offsets: list[int], scalars: list[tuple[Scalar, ...]]) -> bool:
+        """Set the offsets of the reads. False if the sources cannot start at `offsets`."""
+        recorded = self._sources.offsets
+        if offsets == recorded:
+            return True
+        offsets = list(offsets)
+        for members, slots in self._clusters:
+            shift = offsets[members[0]] - recorded[members[0]]
             for index in members:
                 offsets[index] -= shift
             for slot in slots:
-                call, offset = self._calls[slot], scalars[slot][0] + shift
+                call, offset = self._calls[slot], int(scalars[slot][0].real) + shift
                 if read_call(call.inputs[0], call.outputs[0], offset) is not call:
                     return False
                 scalars[slot] = (offset,)
-        return offsets == self._offsets
+        return offsets == recorded

@@ -78,6 +78,10 @@ def _report(fault: Fault, issuer: Issuer) -> Fault:
     return fault
 
 
+def has_unreported() -> bool:
+    return this_thread.issuer.unreported is not None
+
+
 def raise_unreported() -> None:
     issuer = this_thread.issuer
     if (fault := issuer.unreported) is not None:

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from torch_weft.runtime.options import options
 from torch_weft.runtime.profiling import new_nodes, span
 from torch_weft.runtime.program import Program
 from torch_weft.runtime.threads import Issuer, Site, in_optimizer_step, this_thread
+from torch_weft.types import Scalar
 
 # Direct execution ends once this much has been written without a new signature turning up.
 _DIRECT_BYTES = 256 << 20
@@ -57,6 +59,7 @@ class _Capture(NamedTuple):
     issuer: Issuer
     on_forced_cut: Callable[[str], None]
     will_run: bool
+    on_read: Callable[[torch.Tensor], Scalar | None] | None
 
 
 class Session:
@@ -189,14 +192,20 @@ class Session:
     def is_capturing(self) -> bool:
         return self._mode is Mode.CAPTURING
 
-    def begin_capture(self, on_forced_cut: Callable[[str], None], will_run: bool = True) -> Tape:
+    def begin_capture(
+        self,
+        on_forced_cut: Callable[[str], None],
+        will_run: bool = True,
+        on_read: Callable[[torch.Tensor], Scalar | None] | None = None,
+    ) -> Tape:
         """Lend the caller the tape, which keeps all work until `end_capture`. Cut first.
 
         `on_forced_cut` is told of each cut that cannot be put off. It raises, or ends the capture.
         Without `will_run` only the graph is wanted, so a change of mode forces no cut.
+        `on_read` may answer a host read of one element, which then forces no cut either.
         """
         with uninterrupted():
-            self._capture = _Capture(self._take_turn(), on_forced_cut, will_run)
+            self._capture = _Capture(self._take_turn(), on_forced_cut, will_run, on_read)
             self._enter(Mode.CAPTURING)
         return self.tape
 
@@ -206,6 +215,28 @@ class Session:
             if self._capture is not None and self._capture.on_forced_cut == on_forced_cut:
                 self._capture = None
                 self._enter(_resting_mode())
+
+    def answer(self, tensor: torch.Tensor) -> Scalar | None:
+        """The one element of `tensor`, if this thread's capture can tell it without a cut."""
+        with self.lock:
+            capture = self._capture
+            if capture is None or capture.on_read is None:
+                return None
+            return capture.on_read(tensor) if capture.issuer is this_thread.issuer else None
+
+    def note_upload(self, cell: Cell) -> None:
+        if self.is_capturing:
+            self.tape.uploads.append(weakref.ref(cell))
+
+    def abandon_tape(self) -> None:
+        """Drop the recorded work, which was only wanted as a graph."""
+        with uninterrupted():
+            self.tape.undo_writes(self.tape.inputs)
+            self._start_tape()
+
+    @property
+    def tape_length(self) -> int:
+        return len(self.tape.nodes)
 
     def replay(self, segment: Segment, program: Program, layouts: Sequence[Layout]) -> None:
         """Run a segment of an earlier tape, whose outputs have `layouts`. Cut first."""

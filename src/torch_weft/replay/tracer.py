@@ -1,0 +1,353 @@
+"""Watches a call instruction by instruction, and tells the ledger what it is about to touch."""
+
+import enum
+import gc
+import inspect
+import os
+import sys
+import sysconfig
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from importlib import import_module
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from torch_weft.internals.capture_names import DYNAMOS_BOOKKEEPING, without_dynamo
+from torch_weft.internals.frames import ARE_FRAMES_READABLE, Slots, open_frame
+from torch_weft.patches import autograd, registry
+from torch_weft.replay import bytecode, calls, places
+from torch_weft.replay.bytecode import Action, Step
+from torch_weft.replay.ledger import ATOMS, HOST_DRAW, LIBRARY_PATHS, Ledger
+from torch_weft.replay.nests import Unreplayable
+from torch_weft.replay.places import Place
+from torch_weft.runtime.events import UNKNOWN_SITE
+from torch_weft.types import Args, Kwargs
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_SITE = os.path.dirname(os.path.dirname(np.__file__)) + os.sep
+# The parts of this package that stand between one piece of the user's code and another.
+_PASSAGES = tuple(
+    _PACKAGE + name for name in ("patches", "compat", "api.py", "ops.py", "replay/compiled.py")
+)
+# Their state does not bear on what a step computes: the device, output, imports and caches.
+_QUIET = (
+    _PACKAGE,
+    *(_SITE + name + os.sep for name in ("jax", "jaxlib")),
+    *(_STDLIB + name for name in ("logging/", "warnings.py", "importlib/", "re/", "typing.py")),
+    DYNAMOS_BOOKKEEPING,
+    "<frozen importlib",
+    "<frozen abc",
+)
+_NOT_THE_USERS = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<frozen ", "<string>")
+# A weak container's callback, which runs wherever one of its members happens to die.
+_FORGETS = ("__init__.<locals>.remove", "__init__.<locals>._remove")
+_MAX_PLANS = 20_000
+_Trace = Callable[[FrameType, str, Any], Any]
+
+
+class _Kind(enum.Enum):
+    QUIET = enum.auto()
+    LIBRARY = enum.auto()  # watched if its caller is
+    USER = enum.auto()
+
+
+class Observer(Protocol):
+    """Takes over the calls whose effects a replay performs itself."""
+
+    def enter(self, frame: FrameType, first: object) -> bool:
+        """A method is called on `first`. True if it is not to be watched."""
+
+    def read_groups(self, frame: FrameType, optimizer: object) -> None: ...
+
+    def leave(self, frame: FrameType) -> None: ...
+
+
+_kinds: dict[str, _Kind] = {}
+_plans: dict[int, tuple[CodeType, dict[int, Step]]] = {}
+
+
+def _kind_of(path: str) -> _Kind:
+    if path == autograd.__file__ or (path.startswith(_QUIET) and not path.startswith(_PASSAGES)):
+        return _Kind.QUIET
+    return _Kind.LIBRARY if path.startswith((*LIBRARY_PATHS, "<")) else _Kind.USER
+
+
+def _plan_of(code: CodeType) -> dict[int, Step]:
+    if id(code) not in _plans:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        _plans[id(code)] = (code, bytecode.plan(code))
+    return _plans[id(code)][1]
+
+
+def _first_argument(code: CodeType, slots: Slots) -> object:
+    """`f_locals` would keep the frame's variables alive."""
+    try:
+        return slots[0].cell_contents if code.co_varnames[0] in code.co_cellvars else slots[0]
+    except ValueError:  # a generator has deleted it
+        return None
+
+
+def _is_watched(frame: FrameType | None) -> bool:
+    """Autograd's engine calls hooks from a frame that must not be disturbed."""
+    return frame is not None and bool(frame.f_trace or frame.f_code.co_name == "run_backward")
+
+
+def user_line(frame: FrameType | None) -> str:
+    """The innermost line outside installed libraries, or failing that outside PyTorch."""
+    fallback = UNKNOWN_SITE
+    while frame is not None and frame.f_code is not Tracer.run.__code__:
+        path = frame.f_code.co_filename
+        if not path.startswith(_NOT_THE_USERS):
+            if not path.startswith(LIBRARY_PATHS):
+                return f"{path}:{frame.f_lineno}"
+            if fallback is UNKNOWN_SITE:
+                fallback = f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return fallback
+
+
+class Tracer:
+    def __init__(self, ledger: Ledger, observer: Observer) -> None:
+        self.refusal: Unreplayable | None = None  # once there is one, nothing more is noted
+        self.frame: FrameType | None = None  # the one being watched
+        self.is_rehearsal = False  # if so, the call is stopped before it changes any state
+        self.adds_hooks = False
+        self._ledger, self._observer = ledger, observer
+        self._root: FrameType | None = None
+        self._unwatched: FrameType | None = None  # with all that it calls
+        self._thread, self._is_collecting = threading.get_ident(), False
+        self._new_code: set[CodeType] = set()
+        self._calls_to_c: dict[int, int] = {}  # by the frame's id, the offset of its last one
+        self._handlers = {action: getattr(self, f"_on_{action.name.lower()}") for action in Action}
+
+    @registry.each_time(
+        "sys: the thread's trace function, and a callback of the garbage collector",
+        "Until the call returns it notes what is read and written. A debugger or `coverage` sees "
+        "none of that call, and `torch.compile` runs its functions as they are.",
+        when="`torch_weft.compile` watches a call",
+    )
+    def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        if not ARE_FRAMES_READABLE:
+            self.refuse(Unreplayable("this build of Python cannot be watched"))
+            return function(*args, **kwargs)
+        previous, trace, self._root = sys.gettrace(), self._on_frame, sys._getframe()
+        self._root.f_trace_opcodes = True  # Python 3.12 looks for one such frame in `settrace`
+        with without_dynamo():
+            gc.callbacks.append(self._on_collection)
+            sys.settrace(trace)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                was_replaced = sys.gettrace() is not trace
+                sys.settrace(previous)
+                gc.callbacks.remove(self._on_collection)
+                self._root = self.frame = self._unwatched = None
+                if was_replaced:
+                    self.refuse(Unreplayable("it sets a trace function, as a debugger does"))
+
+    def refuse(self, reason: Exception) -> None:
+        if not isinstance(reason, Unreplayable):
+            reason = Unreplayable(f"it does something that cannot be watched ({reason!r})")
+        reason.site = reason.site or user_line(self.frame)
+        self.refusal = self.refusal or reason.with_traceback(None)
+        if self.is_rehearsal and self._root is not None:
+            raise reason
+
+    def _on_collection(self, phase: str, _: object) -> None:
+        """The finalizers of older garbage are no part of the step."""
+        if threading.get_ident() == self._thread:
+            self._is_collecting = phase == "start"
+
+    def _on_frame(self, frame: FrameType, event: str, argument: object) -> _Trace | None:
+        path = frame.f_code.co_filename
+        kind = _kinds.get(path) or _kinds.setdefault(path, _kind_of(path))
+        if kind is _Kind.QUIET or self._unwatched or self.refusal or self._is_collecting:
+            return None
+        caller = frame.f_back
+        if kind is _Kind.LIBRARY and caller is not self._root and not _is_watched(caller):
+            return None
+        if kind is _Kind.LIBRARY and frame.f_code.co_qualname.endswith(_FORGETS):
+            return None
+        try:
+            self.frame = frame
+            trace = frame.f_trace = self._enter(frame)
+            frame.f_trace_lines, frame.f_trace_opcodes = False, self._unwatched is None
+        except Exception as error:
+            self.refuse(error)
+            return None
+        return trace
+
+    def _enter(self, frame: FrameType) -> _Trace:
+        code, ledger = frame.f_code, self._ledger
+        function, slots = open_frame(frame)
+        ledger.adopt(frame.f_globals, "globals()")
+        if not code.co_flags & inspect.CO_OPTIMIZED:
+            ledger.new_classes.add(code.co_qualname)
+        elif code not in self._new_code or ledger.is_old(function):
+            self._note_function(function)
+        if code.co_name in ("step", "update_parameters") and code.co_argcount:
+            if self._observer.enter(frame, _first_argument(code, slots)):
+                self._unwatched = frame
+        elif code.co_name in ("register_hook", "setup_output_hook"):
+            self.adds_hooks = True
+        elif code is threading.Thread.__init__.__code__:
+            raise Unreplayable(calls.NEW_THREAD)
+        return self._trace_of(_plan_of(code), slots)
+
+    def _note_function(self, function: FunctionType) -> None:
+        ledger, name = self._ledger, function.__qualname__
+        if Place(getattr, function, "__code__").identity in ledger.seen:
+            return
+        if function.__code__.co_filename.startswith(_PACKAGE) and not ledger.is_old(function):
+            return  # a closure that an unwatched frame has just made
+        ledger.adopt(function, name)
+        ledger.see(Place(getattr, function, "__code__"), f"the code of {name}", enter=False)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                ledger.see(Place(getattr, function, defaults), f"the defaults of {name}")
+        ledger.open(function.__kwdefaults__)
+        cells = function.__closure__ or ()
+        for variable, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            ledger.adopt(cell, variable)
+
+    def _trace_of(self, plan: dict[int, Step], slots: Slots) -> _Trace:
+        handlers = self._handlers
+
+        def trace(frame: FrameType, event: str, argument: object) -> None:
+            step = plan.get(frame.f_lasti) if event == "opcode" else None
+            if step is not None and self.refusal is None:
+                operands = []
+                for index in step.operands:
+                    try:  # noqa: SIM105
+                        operands.append(slots[index])
+                    except ValueError:  # the gap in a call that is not a method's
+                        pass
+                try:
+                    self.frame = frame
+                    handlers[step.action](step, *operands)
+                except Exception as error:
+                    self.refuse(error)
+            elif event == "return":
+                self._leave(frame, argument)
+
+        return trace
+
+    def _leave(self, frame: FrameType, result: object) -> None:
+        self._calls_to_c.pop(id(frame), None)
+        caller = self.frame = frame.f_back
+        frame.f_trace = None  # a generator may outlive the watch
+        if frame is self._unwatched:
+            self._unwatched = None
+        try:
+            self._observer.leave(frame)
+            if type(result) in ATOMS or caller is None or self.refusal:
+                return
+            # In Python 3.11 a call's operands are seen two instructions' width ahead of it.
+            if caller.f_lasti - self._calls_to_c.get(id(caller), -8) in (0, 4):
+                self._ledger.expose(result)
+        except Exception as error:
+            self.refuse(error)
+
+    def _before_write(self, owner: object) -> None:
+        if self.is_rehearsal and self._ledger.is_old(owner):
+            raise Unreplayable(f"its backward pass changes {self._ledger.label(owner)}")
+
+    # One method for each `Action`
+
+    def _on_attribute(self, step: Step, owner: object) -> None:
+        self._ledger.attribute(owner, step.name)
+        if step.is_write:
+            self._before_write(owner)
+        elif step.name == "param_groups" and self.frame is not None:
+            self._observer.read_groups(self.frame, owner)
+        elif step.name in ("retain_grad", "register_prehook", "register_hook"):
+            self.adds_hooks = True
+
+    def _on_super_attribute(self, step: Step, instance: object) -> None:
+        kind = instance if isinstance(instance, type) else type(instance)
+        self._ledger.class_attribute(kind, step.name, in_every_base=True)
+
+    def _on_global(self, step: Step) -> None:
+        assert self.frame is not None
+        namespace, name = self.frame.f_globals, step.name
+        if step.is_write:
+            self._before_write(namespace)
+        self._ledger.see(Place(places.entry, namespace, name), name)
+        if name not in namespace:
+            self._ledger.see(Place(places.entry, self.frame.f_builtins, name), name)
+
+    def _on_cell(self, step: Step, cell: object) -> None:
+        if step.is_write:
+            self._before_write(cell)
+        if self._ledger.is_old(cell):
+            self._ledger.see(Place(getattr, cell, "cell_contents"), step.name)
+
+    def _on_import(self, step: Step) -> None:
+        for name in {step.name, step.name.partition(".")[0]}:
+            self._ledger.see(Place(places.entry, sys.modules, name), name)
+
+    def _on_item(self, step: Step, *operands: object) -> None:
+        *stored, container, key = operands
+        if step.is_write:
+            self._before_write(container)
+            if type(key) is str and self._ledger.is_old(container):
+                self._ledger.written.add(Place(places.entry, container, key).identity)
+        if step.is_write or type(container) is defaultdict:
+            self._ledger.before_insertion(container, key)
+        self._ledger.item(container, key)
+        if not isinstance(container, dict | list) or type(key) is slice:
+            self._ledger.expose((key, *stored) if stored else key)
+
+    def _on_membership(self, step: Step, key: object, container: object) -> None:
+        if issubclass(type(container), dict):
+            self._ledger.item(container, key)
+        else:
+            self._on_operator(step, key, container)
+
+    def _on_length(self, step: Step, value: object) -> None:
+        if type(value) not in ATOMS:
+            self._ledger.length(value)
+
+    def _on_iteration(self, step: Step, *operands: object) -> None:
+        for operand in operands:
+            self._ledger.open(operand)
+
+    def _on_operator(self, step: Step, *operands: object) -> None:
+        if step.is_write and not isinstance(operands[0], torch.Tensor):
+            self._before_write(operands[0])
+        for operand in operands:
+            self._ledger.expose(operand)
+
+    def _on_pattern(self, step: Step, subject: object, kind: object, names: object) -> None:
+        positional = getattr(kind, "__match_args__", ())
+        self._ledger.expose((subject, names, positional), with_attributes=True)
+
+    def _on_call(self, step: Step, callee: object, *args: object) -> None:
+        assert self.frame is not None
+        if (callee is import_module or callee is __import__) and args and isinstance(args[0], str):
+            self._on_import(step._replace(name=args[0]))
+        function, arguments = calls.resolve(callee, args)
+        if function is None:
+            return
+        if self.is_rehearsal and calls.changes_first(function, arguments):
+            self._before_write(arguments[0])
+        if function is os.urandom and self.frame.f_globals is not vars(uuid):
+            raise Unreplayable(HOST_DRAW)  # `checkpoint` names its calls with UUIDs
+        if calls.note_call(self._ledger, function, arguments):
+            self._calls_to_c[id(self.frame)] = self.frame.f_lasti
+
+    def _on_spread_call(self, step: Step, callee: object, args: object, *keywords: object) -> None:
+        self._on_iteration(step, args, *keywords)
+        spread = tuple(args) if isinstance(args, tuple | list) else (args,)
+        named = (v for table in keywords if isinstance(table, dict) for v in dict.values(table))
+        self._on_call(step, callee, *spread, *named)
+
+    def _on_function(self, step: Step, code: CodeType) -> None:
+        self._new_code.add(code)
