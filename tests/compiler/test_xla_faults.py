@@ -83,9 +83,12 @@ def test_sums_of_equal_terms_keep_their_last_bits(compiled):
         "several axes": (torch.sum, small),
         "several sums": (lambda x: x.sum(-1).sum(-1).sum(-1), small),
         "products": (lambda x, y: (x * y).sum(0), tall, tall + 1),
-        "a thin product": (lambda x: x.new_ones(2, len(x)) @ x, torch.randn(32_767, 2) + 30_000),
     }
     assert_all_match_cpu(cases, rtol=1.3e-6, atol=0)
+    # In float64, since on some processors the CPU's own float32 product loses eleven bits.
+    x = torch.randn(32_767, 2) + 30_000
+    thin_product = torch.ones(2, len(x)).to("weft") @ x.to("weft")
+    assert_same(thin_product, x.double().sum(0).repeat(2, 1).float(), rtol=1.3e-6, atol=0)
 
 
 def test_deviations_whose_squares_leave_the_range(compiled):

@@ -25,6 +25,11 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SCRIPT_TYPES = (_C.ScriptModule, _C.ScriptMethod)
 # It counts the calls of what `torch.compile` made, even when nothing is compiled.
 DYNAMOS_BOOKKEEPING = os.path.join(torch.__path__[0], "_dynamo", "mutation_guard.py")
+# Once Dynamo has run, every module is in such a table until it dies.
+DYNAMO_FORGETS = (
+    "ExactWeakKeyDictionary.__setitem__.<locals>.<lambda>",
+    "ExactWeakKeyDictionary._remove_id",
+)
 _CACHED_FUNCTION = type(functools.cache(len))
 
 

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from torch_weft.internals.capture_names import DYNAMOS_BOOKKEEPING, without_dynamo
+from torch_weft.internals.capture_names import DYNAMO_FORGETS, DYNAMOS_BOOKKEEPING, without_dynamo
 from torch_weft.internals.frames import ARE_FRAMES_READABLE, Slots, open_frame
 from torch_weft.patches import autograd, registry
 from torch_weft.replay import bytecode, calls, places
@@ -46,7 +46,7 @@ _QUIET = (
 )
 _NOT_THE_USERS = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<frozen ", "<string>")
 # A weak container's callback, which runs wherever one of its members happens to die.
-_FORGETS = ("__init__.<locals>.remove", "__init__.<locals>._remove")
+_FORGETS = ("__init__.<locals>.remove", "__init__.<locals>._remove", *DYNAMO_FORGETS)
 _MAX_PLANS = 20_000
 _Trace = Callable[[FrameType, str, Any], Any]
 
