@@ -6,6 +6,7 @@ from torch import nn
 
 import torch_weft
 from tests.helpers import assert_same
+from tests.replay.outcomes import assert_replays_like_cpu
 
 
 class Branching(nn.Module):
@@ -54,3 +55,14 @@ def test_changing_shapes():
     for size in (2, 3, 4, 4, 4, 4, 5):
         x = torch.randn(size, 3)
         assert_same(function(x.to("weft")), (x * size).sum(0))
+
+
+def test_a_module_that_dies_inside_a_step_does_not_prevent_replay():
+    # Once Dynamo has run, it keeps a weak table of every module.
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
+    def program(device, compile):
+        step = compile(lambda x: nn.Tanh()(x * 2))
+        return [step(x.to(device)) for x in torch.arange(8.0)]
+
+    assert_replays_like_cpu(program)
