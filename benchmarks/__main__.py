@@ -15,11 +15,14 @@ from typing import Any
 
 from benchmarks.engines import ENGINES
 from benchmarks.measure import READY
+from benchmarks.published import PUBLISHED
 from benchmarks.workloads import NAMES
 
 Figures = dict[str, Any]
-SECTIONS = ("hot", "cold", "decode", "host", "compile")
+SECTIONS = ("hot", "memory", "cold", "decode", "host", "compile")
 WINDOWS_PER_ROUND = 3
+# Without bfloat16 instructions ATen loses such a row five times over, which must not carry a mean.
+LARGEST_COUNTED_GAIN = 2.0
 
 
 class Process(subprocess.Popen[str]):
@@ -120,10 +123,47 @@ def print_ratios(
     print_table(title, ["", *engines], rows)
 
 
+def print_headline(results: dict[str, dict[str, Figures]]) -> None:
+    engines = next(iter(results.values()))
+    pairs = [("weft", "eager"), ("weft-compile", "eager"), ("weft-compile", "inductor")]
+    rows = []
+    for ours, peer in (pair for pair in pairs if set(pair) <= set(engines)):
+        gains = {name: row[peer]["step"] / row[ours]["step"] for name, row in results.items()}
+        mean = statistics.geometric_mean(min(g, LARGEST_COUNTED_GAIN) for g in gains.values())
+        worst = min(gains, key=gains.__getitem__)
+        rows.append([f"{ours} over {peer}", f"{mean:.2f}x", f"{gains[worst]:.2f}x ({worst})"])
+    title = f"Published models, with no gain counted as more than {LARGEST_COUNTED_GAIN:.0f}x"
+    print_table(title, ["", "geometric mean", "worst"], rows)
+
+
 def hot(runner: Runner, arguments: argparse.Namespace) -> None:
     engines = list(dict.fromkeys(["eager", *arguments.engines]))
-    tolerance = 2e-2 if runner.gpu else 2e-3  # of the loss after 12 steps
-    results = {name: runner.take_turns(name, engines, tolerance) for name in arguments.workloads}
+    everything = {}
+    for group in (PUBLISHED, NAMES):
+        results = {
+            name: runner.take_turns(name, engines, _tolerance(name, runner.gpu))
+            for name in arguments.workloads
+            if name in group
+        }
+        if results and group is PUBLISHED:
+            print_headline(results)
+        if results:
+            print_hot_loops(runner, results, engines)
+        everything |= results
+    if arguments.chart:
+        from benchmarks.chart import draw_speedups
+
+        draw_speedups(everything, arguments.chart)
+
+
+def _tolerance(workload: str, gpu: bool) -> float:
+    """Of the result after 12 steps."""
+    return 2e-2 if gpu or workload.endswith("bfloat16") else 2e-3
+
+
+def print_hot_loops(
+    runner: Runner, results: dict[str, dict[str, Figures]], engines: Sequence[str]
+) -> None:
     print_ratios("Median step, ms (speed over eager)", results, "step", 1e-3, invert=True)
     print_ratios("First step, ms (time over eager's)", results, "first", 1e-3)
     print_ratios("Peak memory, MB (over eager's)", results, "memory", 1e6)
@@ -142,10 +182,14 @@ def hot(runner: Runner, arguments: argparse.Namespace) -> None:
             if row[e].get(key)
         ]
         print(f"{key.replace('_', ' ')}: {', '.join(found) or 'none'}")
-    if arguments.chart:
-        from benchmarks.chart import draw_speedups
 
-        draw_speedups(results, arguments.chart)
+
+def memory(runner: Runner, _: argparse.Namespace) -> None:
+    engines = ["eager", "weft", "weft-compile"]
+    figures = {engine: runner.once("large_optimizer", "adamw", engine) for engine in engines}
+    check_results("adamw", figures, _tolerance("adamw", runner.gpu))
+    results = {"AdamW on 100M parameters": figures}
+    print_ratios("Peak memory, MB (over eager's)", results, "memory", 1e6)
 
 
 def cold(runner: Runner, _: argparse.Namespace) -> None:
@@ -192,14 +236,15 @@ def compile_(runner: Runner, _: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    names = (*PUBLISHED, *NAMES)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gpu", action="store_true", help="the GPU's sizes, on CUDA")
     parser.add_argument("--chart", type=Path, help="also draw the hot speeds in this SVG file")
     arguments = parser.parse_args()
     runner = Runner(arguments.gpu, arguments.rounds)
-    for name, section in zip(SECTIONS, (hot, cold, decode, host, compile_), strict=True):
+    for name, section in zip(SECTIONS, (hot, memory, cold, decode, host, compile_), strict=True):
         if name in arguments.sections:
             section(runner, arguments)
 

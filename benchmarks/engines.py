@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import workloads
+from benchmarks.published import PUBLISHED, Inference
 
 ENGINES = ("eager", "inductor", "weft", "weft-compile", "weft-dynamo")
 
@@ -61,7 +62,36 @@ def make_loop(name: str, engine: Engine) -> Loop:
     torch.manual_seed(0)
     if name == "sim":
         return simulation_loop(engine, 4096 if engine.gpu else 1024)
-    return training_loop(workloads.TRAININGS[name](engine.gpu), engine)
+    return loop_of(make_job(name, engine), engine)
+
+
+def make_job(name: str, engine: Engine) -> Inference | workloads.Training:
+    return (PUBLISHED | workloads.TRAININGS)[name](engine.gpu)
+
+
+def loop_of(job: Inference | workloads.Training, engine: Engine) -> Loop:
+    return inference_loop(job, engine) if isinstance(job, Inference) else training_loop(job, engine)
+
+
+def inference_loop(job: Inference, engine: Engine) -> Loop:
+    model, inputs = job.model.to(engine.device).eval(), job.inputs.to(engine.device)
+    predict = engine.compile_step(engine.compile_model(model))
+    starts = itertools.cycle(range(0, len(inputs), job.batch))
+    answer = torch.zeros(())
+
+    @torch.no_grad()
+    def step() -> None:
+        nonlocal answer
+        start = next(starts)
+        answer = predict(inputs[start : start + job.batch])
+        answer[0, 0].item()  # as a server would read it: a lazy device may skip what nobody reads
+
+    def result() -> float:
+        # Weighted by place, since a norm at the end of a model fixes every plain mean.
+        found = answer.cpu().double()
+        return (found.abs() * torch.linspace(0, 1, found.shape[1]) ** 8).mean().item()
+
+    return Loop(step, result)
 
 
 def training_loop(job: workloads.Training, engine: Engine) -> Loop:

@@ -4,6 +4,7 @@ Prints its figures as a last line of JSON.
 """
 
 import functools
+import itertools
 import json
 import resource
 import statistics
@@ -17,7 +18,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import workloads
-from benchmarks.engines import Engine, Loop, make_loop, training_loop
+from benchmarks.engines import Engine, loop_of, make_job, make_loop, training_loop
 
 WARM_UP_STEPS = 12
 WINDOW_SECONDS = 0.25
@@ -76,8 +77,8 @@ def ceiling(name: str, engine: Engine) -> Figures:
         source, destination = torch.ones(2, 2, size, size, device=engine.device)
         copies = [seconds_for(lambda: destination.copy_(source), engine, 20) for _ in range(10)]
         return {"step": min(copies), "rate": f"{2 * source.nbytes / min(copies) / 1e9:.0f} GB/s"}
-    job = workloads.TRAININGS[name](engine.gpu)
-    loop: Loop = training_loop(job, engine)
+    job = make_job(name, engine)
+    loop = loop_of(job, engine)
     # The counter knows attention only as the matrix products of its plain form.
     with (
         nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
@@ -85,10 +86,22 @@ def ceiling(name: str, engine: Engine) -> Figures:
     ):
         loop.step()
     size = 8192 if engine.gpu else 2048
-    dtype = torch.bfloat16 if job.mixed_precision else torch.float32
+    is_mixed = isinstance(job, workloads.Training) and job.mixed_precision
+    dtype = torch.bfloat16 if is_mixed else next(job.model.parameters()).dtype
     matrix = torch.randn(size, size, dtype=dtype, device=engine.device)
     rate = 2 * size**3 / min(seconds_for(lambda: matrix @ matrix, engine) for _ in range(5))
     return {"step": flops.get_total_flops() / rate, "rate": f"{rate / 1e9:.0f} GFLOP/s"}
+
+
+def large_optimizer(_: str, engine: Engine) -> Figures:
+    """The peak of a job whose memory is nearly all weights, gradients and AdamW's state."""
+    torch.manual_seed(0)
+    layers = [(nn.Linear(2048, 2048), nn.ReLU()) for _ in range(24)]
+    model = nn.Sequential(*itertools.chain(*layers))
+    inputs, labels = torch.randn(64, 2048), torch.randint(2048, (64,))
+    loop = training_loop(workloads.Training(model, inputs, labels, batch=8), engine)
+    seconds_for(loop.step, engine, WARM_UP_STEPS)
+    return {"result": loop.result(), "memory": _peak_bytes(engine)}
 
 
 def ragged(_: str, engine: Engine) -> Figures:
@@ -207,7 +220,10 @@ def compile_time(layers: str, engine: Engine) -> Figures:
     return {"seconds": metrics.compile_seconds, "result": loop.result(), **counts}
 
 
-KINDS = {kind.__name__: kind for kind in (hot, ceiling, ragged, decode, host_costs, compile_time)}
+KINDS = {
+    kind.__name__: kind
+    for kind in (hot, ceiling, large_optimizer, ragged, decode, host_costs, compile_time)
+}
 
 if __name__ == "__main__":
     kind, workload, engine_name = sys.argv[1:4]

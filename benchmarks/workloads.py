@@ -1,4 +1,4 @@
-"""The five hot workloads: plain PyTorch, the same for every engine."""
+"""Five small workloads: plain PyTorch, the same for every engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

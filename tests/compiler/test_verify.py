@@ -11,6 +11,7 @@ from torch import nn
 import torch_weft
 from tests.helpers import assert_same
 from torch_weft.compiler.rules.table import RULES, aten
+from torch_weft.runtime import verification
 
 
 @pytest.fixture
@@ -83,10 +84,20 @@ def test_rounding_is_no_difference(dtype, verified, compiled):
     optimizer.step()
     torch_weft.synchronize()
     assert choices.max() < 32
-    assert torch_weft.metrics().interpreted_ops > 100
+    assert torch_weft.metrics().executions > 0
+    assert torch_weft.metrics().interpreted_ops == 0
 
 
-def test_only_the_first_run_is_interpreted_and_errors_are_the_usual_ones(verified, compiled):
+def test_the_interpreters_own_error_in_a_long_product_is_no_difference(verified, compiled):
+    terms = torch.full((10, 200_000), 3e-8)
+    terms[:, 0] = 1  # a loop in float32 adds nothing to this
+    found = terms.to("weft") @ torch.ones(200_000, 6).to("weft")
+    assert_same(found, torch.full((10, 6), 1.006))
+
+
+def test_only_the_first_run_is_interpreted_and_errors_are_the_usual_ones(
+    verified, compiled, monkeypatch
+):
     x = torch.randn(5).to("weft")
 
     def pick(index):
@@ -95,6 +106,5 @@ def test_only_the_first_run_is_interpreted_and_errors_are_the_usual_ones(verifie
     with pytest.raises(IndexError):
         pick(9)
     pick(1)
-    torch_weft.reset_metrics()
+    monkeypatch.delattr(verification, "interpret")
     assert pick(2) == x.cpu()[2]
-    assert torch_weft.metrics().interpreted_ops == 0

@@ -24,11 +24,10 @@ from torch_weft.runtime.options import options
 from torch_weft.runtime.programs import programs
 
 Results = list[Buffer | None]
+Disturb = Callable[[Call, Buffer], Buffer]
 
 
-def interpret(
-    segment: Segment, with_torch: bool, disturb: Callable[[Buffer], Buffer] | None = None
-) -> list[Buffer]:
+def interpret(segment: Segment, with_torch: bool, disturb: Disturb | None = None) -> list[Buffer]:
     """`disturb` replaces each operand of each operator."""
     graph = segment.graph
     values = dict(zip(graph.input_slots(), segment.inputs, strict=True))
@@ -36,7 +35,7 @@ def interpret(
         call, scalars, site = graph.calls[slot], segment.scalars[slot], segment.sites.get(slot)
         operands = [values[operand] for operand in graph.operands[slot]]
         if disturb and type(call.op) is not Builtin:
-            operands = list(map(disturb, operands))
+            operands = [disturb(call, operand) for operand in operands]
         use_torch = with_torch and has_torch_kernel(call.op)
         if use_torch and launches.in_flight:
             launches.settle()

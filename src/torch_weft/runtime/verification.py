@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_weft.graph.nodes import Builtin, Graph
+from torch_weft.compiler.operators import PRODUCTS
+from torch_weft.graph.nodes import Builtin, Call, Graph
 from torch_weft.graph.tape import Segment
 from torch_weft.runtime import faults, launches
 from torch_weft.runtime.backend import backend, uses_torch_kernels
 from torch_weft.runtime.buffers import Buffer, allocate
-from torch_weft.runtime.interpreter import interpret
+from torch_weft.runtime.interpreter import Disturb, interpret
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.program import Program, Verdict
 from torch_weft.runtime.programs import programs
@@ -57,18 +58,33 @@ def first_run(segment: Segment, program: Program) -> list[Buffer]:
     return expected
 
 
-def _interpret(segment: Segment, seed: int | None = None) -> list[Buffer]:
-    """With a `seed`, on nudged operands. Runs 2n and 2n + 1 mirror each other."""
-    generator = torch.Generator("cpu").manual_seed((seed or 0) // 2)
+def _in_float64(call: Call, operand: Buffer) -> Buffer:
+    """PyTorch's own long products can be hundreds of last places off, which no nudge shows."""
+    launches.settle()
+    is_float32_product = call.op in PRODUCTS and operand.layout.dtype is torch.float32
+    if operand.fault or not (is_float32_product and uses_torch_kernels()):
+        return operand
+    return Buffer(operand.layout, tensor=operand.as_tensor().double())
 
-    def nudge(operand: Buffer) -> Buffer:
+
+def _nudging(seed: int) -> Disturb:
+    """Seeds 2n and 2n + 1 mirror each other."""
+    generator = torch.Generator("cpu").manual_seed(seed // 2)
+
+    def nudge(_: Call, operand: Buffer) -> Buffer:
         launches.settle()
         if operand.fault:
             return operand
-        values = nudged(operand.as_tensor(), generator, (-1) ** (seed or 0))
+        values = nudged(operand.as_tensor(), generator, (-1) ** seed)
         return Buffer(operand.layout.packed, tensor=allocate(operand.layout).copy_(values))
 
-    outputs = interpret(segment, uses_torch_kernels(), None if seed is None else nudge)
+    return nudge
+
+
+def _interpret(segment: Segment, disturb: Disturb | None = None) -> list[Buffer]:
+    counted = counters.interpreted_ops  # a second opinion is not the user's work
+    outputs = interpret(segment, uses_torch_kernels(), disturb)
+    counters.interpreted_ops = counted
     launches.settle()
     return outputs
 
@@ -96,12 +112,12 @@ def _first_wrong_output(
 
     distances = [distance(buffer, index) for index, buffer in enumerate(found)]
     noises: dict[int, list[Distance]] = {index: [] for index in range(len(found))}
-    for seed in range(_NUDGED_RUNS + 1):
+    for disturb in (_in_float64, *map(_nudging, range(_NUDGED_RUNS)), None):
         noises = {i: seen for i, seen in noises.items() if not distances[i].is_explained_by(seen)}
-        if not noises or seed == _NUDGED_RUNS:
+        if not noises or disturb is None:
             break
         with faults.unreported_left_alone():
-            outputs = _interpret(segment._replace(sites={}), seed)
+            outputs = _interpret(segment._replace(sites={}), disturb)
         for index, seen in noises.items():
             seen.append(distance(outputs[index], index))
     return min(noises, key=segment.graph.outputs.__getitem__, default=None)
