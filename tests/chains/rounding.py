@@ -172,6 +172,8 @@ class _OtherRounding(TorchDispatchMode):
             first += self._noise(first, ulps)
         if name in _ERROR_AT_FIRST_OPERAND and first.shape == operands[0].shape:
             first += self._noise(first, ulps) * operands[0].nan_to_num(0, 0, 0)
+            if name == "gelu" and self.flushes:  # what is below that error may be lost whole
+                first.masked_fill_(first.abs() < ulps * _epsilon(first) * -operands[0], 0)
         return others
 
     def _as_fused_attention(self, weights, scores):
@@ -294,6 +296,8 @@ def _refuse_undefined(op, args, kwargs):
             values, limits = source.real.double(), torch.iinfo(dtype)
             if not ((values > limits.min - 1.0) & (values < limits.max + 1.0)).all():
                 raise Undefined("a float is converted to an integer dtype that cannot hold it")
+    if name == "sigmoid" and args[0].is_complex() and (-args[0]).exp().isinf().any():
+        raise Undefined("the CPU's complex sigmoid overflows to NaN where the result is 0")
     is_signed_integer = name == "abs" and not is_float(args[0]) and args[0].dtype.is_signed
     if is_signed_integer and (args[0] == torch.iinfo(args[0].dtype).min).any():
         raise Undefined("the lowest integer has no absolute value")

@@ -19,8 +19,10 @@ from torch_weft.compiler.pipeline import passes_for
 from torch_weft.compiler.tuning.channels_last import channels_last
 from torch_weft.compiler.tuning.cross_entropy_gradient import cross_entropy_gradient
 from torch_weft.compiler.tuning.joined_products import joined_products
+from torch_weft.compiler.tuning.narrow_products import narrow_products
 from torch_weft.compiler.tuning.stored_chains import stored_chains
 from torch_weft.compiler.tuning.stored_images import stored_images
+from torch_weft.compiler.tuning.streamed_weights import streamed_weights
 from torch_weft.compiler.tuning.transposed_products import transposed_products
 from torch_weft.compiler.tuning.updates_in_place import updates_in_place
 from torch_weft.platforms import PLATFORMS
@@ -172,6 +174,48 @@ after
   %1: float32[1024, 512] = input()
   %2: float32[512, 1024]:[1, 512] = read_view(%0, 0, Window(grid=(1024, 512), sizes=(1024, 512), steps=(1, 1), dims=(1, 0)))
   %3: float32[512, 512] = transposed_product(%2, %1)
+  return %3
+""",
+    )
+
+
+def test_narrow_products():
+    assert_expected_inline(
+        around(narrow_products, F.linear, (2, 8), (16, 8), (16,), dtype=torch.bfloat16),
+        """\
+before
+  %0: bfloat16[16] = input()
+  %1: bfloat16[2, 8] = input()
+  %2: bfloat16[16, 8] = input()
+  %3: bfloat16[8, 16]:[1, 8] = read_view(%2, 0, Window(grid=(16, 8), sizes=(16, 8), steps=(1, 1), dims=(1, 0)))
+  %4: bfloat16[2, 16] = aten.addmm.default(%0, %1, %3)
+  return %4
+after
+  %0: bfloat16[16] = input()
+  %1: bfloat16[2, 8] = input()
+  %2: bfloat16[16, 8] = input()
+  %3: bfloat16[8, 16]:[1, 8] = read_view(%2, 0, Window(grid=(16, 8), sizes=(16, 8), steps=(1, 1), dims=(1, 0)))
+  %4: bfloat16[2, 16] = narrow_product(True, %1, %3, %0)
+  return %4
+""",
+    )
+
+
+def test_streamed_weights():
+    assert_expected_inline(
+        around(streamed_weights, F.linear, (2, 512), (512, 512)),
+        """\
+before
+  %0: float32[2, 512] = input()
+  %1: float32[512, 512] = input()
+  %2: float32[512, 512]:[1, 512] = read_view(%1, 0, Window(grid=(512, 512), sizes=(512, 512), steps=(1, 1), dims=(1, 0)))
+  %3: float32[2, 512] = aten.mm.default(%0, %2)
+  return %3
+after
+  %0: float32[2, 512] = input()
+  %1: float32[512, 512] = input()
+  %2: float32[512, 512]:[1, 512] = read_view(%1, 0, Window(grid=(512, 512), sizes=(512, 512), steps=(1, 1), dims=(1, 0)))
+  %3: float32[2, 512] = streamed_product(%0, %2)
   return %3
 """,
     )

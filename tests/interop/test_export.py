@@ -84,6 +84,23 @@ def test_convolutions_at_any_batch_size():
     assert_agrees(exported, model.cpu(), torch.randn(17, 2, 6, 6))
 
 
+@pytest.mark.parametrize("dynamic_batch", [False, True])
+def test_depthwise_and_pointwise_convolutions(dynamic_batch):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, 2, 1, groups=4), nn.ReLU6(), nn.Conv2d(4, 6, 1, 2))
+    exported = export(model.to("weft"), torch.zeros(3, 4, 9, 9), dynamic_batch=dynamic_batch)
+    assert_agrees(exported, model.cpu(), torch.randn(5 if dynamic_batch else 3, 4, 9, 9))
+
+
+def test_bfloat16_products_run_under_jaxs_own_options():
+    class Narrow(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.bfloat16().T).T.float()
+
+    model, x = Narrow(16, 24, dtype=torch.bfloat16), torch.randint(4, (16, 12)).float()
+    model.weight.data = torch.randint(4, (24, 16)).bfloat16()
+    assert_agrees(export(model.to("weft"), x), model.cpu(), x)
+
+
 def written_in_place(x):
     result = x.new_zeros(x.shape[0], 5)
     result[:, 1:4] = x

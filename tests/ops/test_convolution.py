@@ -31,6 +31,47 @@ def test_depthwise_and_grouped_with_every_geometry():
     assert_cases_match_cpu([(f, x, torch.randn(shape).double()) for f, x, shape in cases])
 
 
+@pytest.mark.parametrize("groups", [1, 6], ids=["pointwise", "depthwise"])
+def test_the_layers_of_mobile_networks(groups):
+    """Strides that leave rows unread, more padding than reach, and batches of every kind."""
+    cases = []
+    for size, taps, stride, padding, dilation in [
+        ((8, 6, 10, 9), 3, 2, 1, 1),
+        ((13, 6, 8, 8), 3, (3, 1), 0, (1, 2)),
+        ((24, 6, 3, 3), 2, 2, 3, 1),
+        ((4, 6, 7, 7), 7, 1, 3, 1),
+        ((1, 6, 12), 4, 3, 4, 2),
+        ((2, 6, 4, 5, 3), 3, 2, 1, 1),
+    ]:
+        rank = len(size) - 2
+        weight = (5, 6, *[1] * rank) if groups == 1 else (6, 1, *[taps] * rank)
+        geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        convolve = partial(getattr(F, f"conv{rank}d"), **geometry)
+        cases.append((convolve, *(torch.randn(s).double() for s in (size, weight, weight[:1]))))
+    transposed = partial(F.conv_transpose2d, stride=2, padding=1, output_padding=1)
+    cases.append((transposed, torch.randn(2, 3, 4, 4).double(), torch.randn(3, 5, 1, 1).double()))
+    assert_cases_match_cpu(cases)
+
+
+def test_padding_and_pooling_between_convolutions():
+    def after_convolution(layer):
+        return lambda x, weight: layer(F.conv2d(x, weight)).tanh()
+
+    layers = [
+        partial(F.pad, pad=(0, 1, 2, -1), value=0.5),
+        partial(F.pad, pad=(1, 0)),
+        partial(F.pad, pad=(0, 1, 0, 1, 2, 0)),
+        partial(F.max_pool2d, kernel_size=2),
+        partial(F.max_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True),
+        partial(F.max_pool2d, kernel_size=(9, 2), dilation=(1, 2)),
+        lambda x: F.max_pool2d(x.log(), 2),  # with NaN
+    ]
+    x, weight = torch.randn(2, 3, 11, 8), torch.randn(4, 3, 1, 1)
+    cases = [(after_convolution(layer), x, weight) for layer in layers]
+    assert_cases_match_cpu(cases, order=0)
+    assert_cases_match_cpu(cases[:4])
+
+
 def test_integer_complex_and_empty_operands():
     x, weight, bias = torch.randn(2, 2, 5), torch.randn(3, 2, 2), torch.randn(3)
 

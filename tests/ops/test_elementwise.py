@@ -234,3 +234,10 @@ def test_scalars_that_became_inputs():
 
 def test_nothing_divided_by_zero_is_no_error(compiled):
     assert_matches_cpu(lambda device: torch.ones(0, 2, dtype=torch.int64, device=device) % 0)
+
+
+def test_tanh_reaches_one_no_sooner_than_on_the_cpu(compiled):
+    x = torch.tensor([4.9, 5.1, 7.9, 8.0, 8.5, 8.9, 9.2, 50, math.inf, math.nan])
+    x = torch.cat([x, -x])
+    assert_same(x.to("weft").tanh(), x.tanh(), rtol=0, atol=2e-7)
+    assert_same(x.to("weft").tanh().abs() < 1, x.tanh().abs() < 1)

@@ -1,6 +1,7 @@
 import functools
 import math
 
+import pytest
 import torch
 
 from tests.helpers import assert_same
@@ -19,6 +20,38 @@ def test_products_that_op_db_lacks(compiled):
         (functools.partial(torch._addmm_activation, use_gelu=True), x, a, b),
     ]
     assert_cases_match_cpu(cases, order=0)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 64, 70])
+def test_linear_layers_in_each_of_their_forms(rows, compiled):
+    """Small integers, so that only the last rounding of a sum in 32 bits shows."""
+    x, weight = torch.randint(-9, 9, (rows, 512)), torch.randint(-9, 9, (520, 512))
+    bias = torch.randint(-9, 9, (520,))
+
+    def forms(x, weight, bias):
+        return [
+            x @ weight.T,
+            (x @ weight.T.contiguous()).T.contiguous(),
+            x.T.contiguous().T @ weight.T[:, 3:],
+            torch.addmm(bias, x, weight.T),
+            torch.addmm(bias, x, weight.T, beta=2, alpha=-1),
+            x[:, :8] @ weight.T[:8, :8],
+        ]
+
+    for dtype in (torch.float32, torch.bfloat16):
+        found = forms(*(t.to("weft", dtype) for t in (x, weight, bias)))
+        assert_same(found, [t.to(dtype) for t in forms(x, weight, bias)], rtol=0, atol=0)
+    exact, small = x @ weight.T, weight.to("weft", torch.int8)
+    assert_same(torch._int_mm(x.to("weft", torch.int8), small.T), exact.int())
+    scales = torch.full((520,), 0.25, dtype=torch.bfloat16).to("weft")
+    quantized = torch._weight_int8pack_mm(x.to("weft", torch.bfloat16), small, scales)
+    assert_same(quantized, (exact / 4).bfloat16(), rtol=0, atol=0)
+
+
+def test_a_large_gradient_of_a_weight(compiled):
+    grad, x = torch.randint(-9, 9, (256, 1100)).float(), torch.randint(-9, 9, (256, 520)).float()
+    for a, b in ((grad, x), (x, grad)):
+        assert_same(a.to("weft").T @ b.to("weft"), a.T @ b, rtol=0, atol=0)
 
 
 def test_bilinear_has_second_derivatives(compiled):

@@ -2,8 +2,17 @@
 
 import torch
 
+from torch_weft.compiler.ir import Node, Value
 from torch_weft.compiler.rules.table import aten
 
 WIDE_FLOATS = (torch.float32, torch.float64)
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, *CONVOLUTIONS)
+
+
+def linear_operands(node: Node) -> tuple[Value, ...]:
+    """Of `a @ b` and `a @ b + bias`, in that order. Empty for any other node."""
+    if node.op is aten.addmm.default and not node.call.kwargs:
+        bias, a, b = node.operands
+        return a, b, bias
+    return node.operands if node.op is aten.mm.default else ()

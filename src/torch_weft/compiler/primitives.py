@@ -19,6 +19,7 @@ from torch_weft.compiler.rules.dtypes import Array, ArrayType
 
 # The primitives that only wrap a jaxpr, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_ONE_STEP = "one_step"  # the name of a `jit` that is not looked into
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 # What XLA's CPU backend may hand to YNNPACK, along with the work that leads up to it.
 REDUCTIONS = frozenset(
@@ -78,6 +79,15 @@ def barrier(operand: Variable, result: Variable) -> Step:
     return Step("barrier", lax.optimization_barrier, (operand,), (result,))
 
 
+def as_one_step(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Stored, and left alone by the passes over primitives, so LLVM may contract its products."""
+
+    def one_step(*arrays: Array) -> Array:
+        return function(*arrays)
+
+    return lax.optimization_barrier(jax.jit(one_step)(*arrays))
+
+
 def trace_of(jaxpr: Any, rewrite_body: Callable[[Trace], Trace]) -> Trace:
     """A closed jaxpr with its calls inlined, and the bodies of its loops and branches rewritten."""
     constants: dict[Variable, object] = {}
@@ -99,7 +109,7 @@ def trace_of(jaxpr: Any, rewrite_body: Callable[[Trace], Trace]) -> Trace:
             name, params = equation.primitive.name, equation.params
             operands = tuple(map(read, equation.invars))
             scope = outer + equation.source_info.name_stack
-            if name in _CALLS:
+            if name in _CALLS and params.get("name") != _ONE_STEP:
                 results = inline(params[_CALLS[name]], operands, scope)
             else:
                 if key := _BODIES.get(name):

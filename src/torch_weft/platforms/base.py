@@ -14,7 +14,7 @@ from torch_weft.compiler.primitives import Trace
 from torch_weft.compiler.rules.context import PlatformRule
 from torch_weft.compiler.rules.dtypes import Array, numpy_dtype
 from torch_weft.compiler.target import Target
-from torch_weft.internals.jax_names import upload
+from torch_weft.internals.jax_names import upload, upload_copy
 from torch_weft.internals.torch_names import restride
 
 HOST = torch.device("cpu")
@@ -32,7 +32,7 @@ class Platform:
     has_vendor_calls = False  # an operator that ATen does far faster is worth a cut
     pairs_collectives_by_order = True  # so that ranks with different programs find each other
 
-    def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
+    def xla_options(self, has_ranks: bool) -> dict[str, str | int]:
         # By default XLA skips the rounding between bfloat16 operators; PyTorch rounds every time.
         return {"xla_allow_excess_precision": False}
 
@@ -69,14 +69,21 @@ class Platform:
     def max_in_flight(self, launch_bytes: int, allowed: int) -> int:
         return allowed
 
+    def before_launch(self, launch_bytes: int, earlier_launches: int) -> None:
+        """Of a program, once there is room for it."""
+
     def to_array(
         self, physical: torch.Tensor, device: jax.Device, sharding: jax.sharding.Sharding
     ) -> Array:
-        # Not DLPack: XLA's threads would then wait for the GIL to free it, which at exit aborts.
-        data = flat(physical).view(torch.uint8).numpy()
-        return upload(
-            np.ndarray(physical.shape, numpy_dtype(physical.dtype), data), device, sharding
-        )
+        return upload(_as_numpy(physical), device, sharding)
+
+    def to_donatable_array(
+        self, physical: torch.Tensor, device: jax.Device, sharding: jax.sharding.Sharding
+    ) -> Array:
+        """XLA writes no result into memory that it has only borrowed."""
+        if not self.is_host:
+            return self.to_array(physical, device, sharding)
+        return upload_copy(_as_numpy(physical), device, sharding)
 
     def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
         """Its bytes, on `torch_device`, in any shape."""
@@ -86,6 +93,12 @@ class Platform:
 def flat(physical: torch.Tensor) -> torch.Tensor:
     """A dimension of size 1 may have any stride, from which JAX would infer a layout."""
     return restride(physical, (physical.numel(),), (1,), 0)
+
+
+def _as_numpy(physical: torch.Tensor) -> np.ndarray:
+    # Not DLPack: XLA's threads would then wait for the GIL to free it, which at exit aborts.
+    data = flat(physical).view(torch.uint8).numpy()
+    return np.ndarray(physical.shape, numpy_dtype(physical.dtype), data)
 
 
 def through_host(array: Array, dtype: torch.dtype) -> torch.Tensor:

@@ -33,13 +33,15 @@ class Buffer:
         self.tensor = tensor
         self.fault = fault
 
-    def as_array(self) -> jax.Array:
+    def as_array(self, is_donated: bool = False) -> jax.Array:
         if self.array is None:
             if self.tensor is None:  # failed work; what reads these zeros inherits the fault
                 self.tensor = allocate(self.layout).zero_()
             physical, running = self.tensor.permute(self.layout.order).contiguous(), backend()
-            self.array = running.platform.to_array(physical, running.device, running.sharding)
-            if not running.platform.is_host:
+            platform = running.platform
+            to_array = platform.to_donatable_array if is_donated else platform.to_array
+            self.array = to_array(physical, running.device, running.sharding)
+            if is_donated or not platform.is_host:
                 self.tensor = None  # a second copy, which nothing needs
         return self.array
 

@@ -1,5 +1,7 @@
 """Runs a segment of the tape: node by node, or as one program. The session decides when to cut."""
 
+import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -32,7 +34,9 @@ def run(segment: Segment, commit: Commit) -> None:
     with plain_kernels(), plain_functions(), jax.enable_x64(True):
         history = programs.observe(segment.graph, segment.scalars)
         if not _is_due(history):
-            commit(segment, _interpret(segment))
+            with contextlib.ExitStack() as stack:
+                hold_signals = functools.partial(stack.enter_context, uninterrupted())
+                commit(segment, _interpret(segment, hold_signals))
             return
         try:
             program = programs.program(history)
@@ -64,8 +68,11 @@ def _is_due(history: History) -> bool:
     return options.mode == "compiled" or (options.mode == "auto" and policy.is_hot(history))
 
 
-def _interpret(segment: Segment) -> list[Buffer]:
-    return interpret(segment, options.mode != "compiled" and backend.uses_torch_kernels())
+def _interpret(
+    segment: Segment, before_overwriting: Callable[[], object] | None = None
+) -> list[Buffer]:
+    with_torch = options.mode != "compiled" and backend.uses_torch_kernels()
+    return interpret(segment, with_torch, before_overwriting=before_overwriting)
 
 
 def _launch(segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit) -> None:

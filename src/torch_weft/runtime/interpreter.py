@@ -1,6 +1,7 @@
 """Runs a graph node by node: with PyTorch's kernels where it can, else with a program per node.
 
-It never writes to the graph's inputs, so an interrupted run can start again.
+An interrupted run can start again, since the graph's inputs are whole. Only the closing updates,
+such as an optimizer's, may overwrite those that are donated, which spares a copy of every weight.
 """
 
 import collections
@@ -22,16 +23,32 @@ from torch_weft.runtime.buffers import Buffer, allocate, view_of
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.programs import programs
+from torch_weft.runtime.ranks import members_of
 
+_BORROWED = (Builtin.INPUT, Builtin.READ_VIEW)
+_WORTH_OVERWRITING = 16 << 20  # bytes
+_MAX_CLOSING_PASSES = 16  # over the donated bytes; Adam makes three
 Results = list[Buffer | None]
 Disturb = Callable[[Call, Buffer], Buffer]
 
 
-def interpret(segment: Segment, with_torch: bool, disturb: Disturb | None = None) -> list[Buffer]:
-    """`disturb` replaces each operand of each operator."""
+def interpret(
+    segment: Segment,
+    with_torch: bool,
+    disturb: Disturb | None = None,
+    before_overwriting: Callable[[], object] | None = None,
+) -> list[Buffer]:
+    """`disturb` replaces each operand of each operator.
+
+    With `before_overwriting`, inputs may be overwritten, and it is called once if they will be.
+    """
     graph = segment.graph
     values = dict(zip(graph.input_slots(), segment.inputs, strict=True))
-    for slot, dead, reusable in _schedule(graph):
+    order = graph.needed()
+    closing = _first_closing_update(graph, order) if before_overwriting and with_torch else None
+    for slot, dead, reusable in _schedule(graph, order, closing):
+        if before_overwriting and slot == closing:
+            before_overwriting()
         call, scalars, site = graph.calls[slot], segment.scalars[slot], segment.sites.get(slot)
         operands = [values[operand] for operand in graph.operands[slot]]
         if disturb and type(call.op) is not Builtin:
@@ -56,9 +73,27 @@ def interpret(segment: Segment, with_torch: bool, disturb: Disturb | None = None
     return [values[slot] for slot in graph.outputs]
 
 
-def _schedule(graph: Graph) -> list[tuple[int, list[int], list[int]]]:
+def _first_closing_update(graph: Graph, order: list[int]) -> int | None:
+    """Where the elementwise work at the end begins, as far as it is too short to interrupt."""
+    donated_bytes = sum(graph.calls[slot].nbytes for slot in graph.donated)
+    if donated_bytes < _WORTH_OVERWRITING:
+        return None
+    first, budget = None, _MAX_CLOSING_PASSES * donated_bytes
+    for slot in reversed(order):
+        call = graph.calls[slot]
+        budget -= call.nbytes
+        is_brief = type(call.op) is Builtin or call.written or rule_for(call.op).is_pointwise
+        if budget < 0 or not is_brief or members_of(call):
+            break
+        first = slot
+    return first
+
+
+def _schedule(
+    graph: Graph, order: list[int], closing: int | None
+) -> list[tuple[int, list[int], list[int]]]:
     """Per node: its slot, the values that die there, and the operands that it may overwrite."""
-    order = graph.needed()
+    donated = set(graph.donated)
     owner: dict[int, int] = {}  # a view shares the memory of its storage
     last_use: dict[int, int] = {}
     for slot in order:
@@ -76,11 +111,12 @@ def _schedule(graph: Graph) -> list[tuple[int, list[int], list[int]]]:
     def reusable(slot: int) -> list[int]:
         operands = graph.operands[slot]
         memories = [owner.get(operand, operand) for operand in operands]
+        spent = donated if closing is not None and slot >= closing else ()
         return [
             index
             for index, operand in enumerate(operands)
             if last_use.get(operand) == slot
-            and graph.calls[operand].op not in (Builtin.INPUT, Builtin.READ_VIEW)
+            and (operand in spent or graph.calls[operand].op not in _BORROWED)
             and memories.count(operand) == 1
         ]
 

@@ -52,9 +52,13 @@ def launch(
     refuse_bad_fork()
     if sharding.marks:
         sharding.restore_marks()
-    arrays = [b.as_array() if b.array is None else b.array for b in inputs]
     for index in program.donated_inputs:
-        inputs[index].tensor = None  # XLA copies a buffer that PyTorch still has a view of
+        if (buffer := inputs[index]).tensor is not None:
+            buffer.as_array(is_donated=True)  # one at a time, so that they are never all doubled
+            buffer.tensor = None  # XLA copies a buffer that PyTorch still has a view of
+    arrays = [b.as_array() if b.array is None else b.array for b in inputs]
+    backend().platform.before_launch(program.launch_bytes, program.launches)
+    program.launches += 1
     with span("weft::execute"):
         *results, status = program.executable(*arrays, *program.scalar_inputs.pack(scalars))
     outputs = list(map(Buffer, layouts, results))

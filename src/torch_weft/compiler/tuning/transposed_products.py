@@ -21,7 +21,7 @@ def _transposed_product(a: Array, b: Array) -> Array:
     if a.size <= b.size:
         return product(stored(a), b)
     # Flat, or XLA would leave the result transposed, for each of its readers to undo.
-    return stored(product(stored(b.T), a.T).T.ravel()).reshape(len(a), -1)
+    return stored(stored(product(stored(b.T), a.T)).T.ravel()).reshape(len(a), -1)
 
 
 _TRANSPOSED_PRODUCT = Intrinsic("transposed_product", _transposed_product)

@@ -10,8 +10,10 @@ from torch_weft.compiler.correctness.shallow_sums import shallow_sums
 from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
 from torch_weft.compiler.rules.dtypes import Array
+from torch_weft.compiler.tuning.narrow_products import narrow_products
 from torch_weft.compiler.tuning.stored_chains import stored_chains
 from torch_weft.compiler.tuning.stored_images import stored_images
+from torch_weft.compiler.tuning.streamed_weights import streamed_weights
 from torch_weft.compiler.tuning.transposed_products import transposed_products
 from torch_weft.compiler.tuning.updates_in_place import updates_in_place
 from torch_weft.internals.distributed_names import GLOO_PAIRS_BY_ID
@@ -19,14 +21,23 @@ from torch_weft.internals.jax_names import export_dlpack
 from torch_weft.internals.torch_names import from_dlpack
 from torch_weft.platforms.base import Platform
 from torch_weft.platforms.cpu import convolution, rules
-from torch_weft.platforms.host_memory import keep_freed_memory
+from torch_weft.platforms.host_memory import keep_freed_memory, release_freed_memory
 
 _LARGE_LAUNCH_BYTES = 32 << 20
+_LAUNCHES_TO_SETTLE = 3
 
 
 class Cpu(Platform):
     name = "cpu"
-    passes = (stored_chains, stored_images, updates_in_place, transposed_products, opaque_terms)
+    passes = (
+        stored_chains,
+        stored_images,
+        updates_in_place,
+        narrow_products,
+        streamed_weights,
+        transposed_products,
+        opaque_terms,
+    )
     primitive_passes = (
         stored_updates,
         stored_products,
@@ -42,18 +53,22 @@ class Cpu(Platform):
         rules.small_lapack_batches,
         rules.causal_blocks,
         rules.packed_sort,
+        convolution.pointwise_convolution,
+        convolution.pointwise_gradients,
         convolution.depthwise_convolution,
+        convolution.depthwise_gradients,
         convolution.grouped_gradients,
     )
     is_host = has_vendor_calls = True
     pairs_collectives_by_order = not GLOO_PAIRS_BY_ID
 
-    def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
+    def xla_options(self, has_ranks: bool) -> dict[str, str | int]:
         return super().xla_options(has_ranks) | {
             # YNNPACK's reductions and products beat XLA's own; its convolutions are far slower.
             "xla_cpu_experimental_ynn_fusion_type": (
                 "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
             ),
+            "xla_cpu_prefer_vector_width": 512,  # by default it leaves half of AVX-512 idle
             "xla_cpu_enable_fast_min_max": False,  # the fast ones drop NaN
             # This pass would remove optimization barriers before fusion has seen them.
             "xla_disable_hlo_passes": "cse_barrier_expander",
@@ -72,6 +87,12 @@ class Cpu(Platform):
     def max_in_flight(self, launch_bytes: int, allowed: int) -> int:
         """A launch holds its memory while it waits, and a large one gains little by queueing."""
         return 1 if launch_bytes > _LARGE_LAUNCH_BYTES else allowed
+
+    def before_launch(self, launch_bytes: int, earlier_launches: int) -> None:
+        """glibc cannot put an aligned block into the hole that one of its size has left. So the
+        first scratch blocks each land somewhere new, and the old places must be given back."""
+        if launch_bytes > _LARGE_LAUNCH_BYTES and earlier_launches < _LAUNCHES_TO_SETTLE:
+            release_freed_memory()
 
     def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
         return from_dlpack(export_dlpack(array))

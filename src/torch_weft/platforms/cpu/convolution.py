@@ -1,17 +1,94 @@
-"""The convolutions for which XLA's own CPU kernels take up to a hundred times ATen's time."""
+"""The convolutions for which XLA's own CPU kernels are far slower than ATen's."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from torch_weft.compiler.primitives import as_one_step
 from torch_weft.compiler.rules.dtypes import Array
 from torch_weft.compiler.rules.ops import convolution
 from torch_weft.compiler.rules.ops.convolution import Geometry, Sweep
+from torch_weft.compiler.rules.ops.matmul import product
+from torch_weft.compiler.rules.windows import per_axis
 
 _MAX_TAPS = 49  # that are written out one by one
+_MAX_TERMS = 100  # likewise, in a weight's gradient
+_stored = lax.optimization_barrier
+
+
+def _as_rows(images: Array) -> Array:
+    return images.reshape(-1, images.shape[-1])
+
+
+def _zero_padded(images: Array, margins: list[tuple[int, int, int]]) -> Array:
+    return lax.pad(images, jnp.zeros((), images.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+
+
+def _padded_for(images: Array, sweep: Sweep) -> Array:
+    pairs = zip(sweep.pads, sweep.spread, strict=True)
+    return _zero_padded(images, [(*pad, step - 1) for pad, step in pairs])
+
+
+def _shifted(padded: Array, kernel: tuple[int, ...], sweep: Sweep) -> list[Array]:
+    """What each tap of the kernel reads."""
+    spans = padded.shape[1:-1] - (np.array(kernel) - 1) * sweep.dilation
+    starts = (np.multiply(tap, sweep.dilation) for tap in np.ndindex(*kernel))
+    return [
+        lax.slice(
+            padded,
+            (0, *start, 0),
+            (padded.shape[0], *start + spans, padded.shape[-1]),
+            (1, *sweep.stride, 1),
+        )
+        for start in starts
+    ]
+
+
+def _sweeps(grad: Array, x: Array, weight: Array, geometry: Geometry) -> tuple[Sweep, Sweep]:
+    """Of a convolution that is not transposed, and of the one that gives its input's gradient."""
+    rank = x.ndim - 2
+    stride, padding, dilation = (per_axis(values, rank) for values in geometry[:3])
+    forward = Sweep(stride, [(p, p) for p in padding], [1] * rank, dilation, geometry.groups)
+    pads = [
+        ((taps - 1) * d - p, size + p - (count - 1) * s - 1)
+        for size, count, taps, s, p, d in zip(
+            x.shape[2:], grad.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True
+        )
+    ]
+    return forward, forward._replace(stride=forward.spread, pads=pads, spread=stride)
+
+
+def _is_pointwise(weight: Array, groups: int) -> bool:
+    return groups == 1 and math.prod(weight.shape[2:]) == 1
+
+
+@convolution.correlate.tuned
+def pointwise_convolution(x: Array, weight: Array, sweep: Sweep) -> Array | None:
+    """A product with the weight as it is stored. XLA would transpose that, and call Eigen."""
+    if not _is_pointwise(weight, sweep.groups):
+        return None
+    [pixels] = _shifted(_padded_for(x, sweep), weight.shape[2:], sweep)
+    result = product(_stored(_as_rows(pixels)), weight.reshape(weight.shape[:2]).T)
+    return _stored(result).reshape(*pixels.shape[:-1], len(weight))
+
+
+@convolution.gradients.tuned
+def pointwise_gradients(
+    grad: Array, x: Array, weight: Array, geometry: Geometry
+) -> tuple[Array, Array] | None:
+    if geometry.transposed or not _is_pointwise(weight, geometry.groups):
+        return None
+    forward, backward = _sweeps(grad, x, weight, geometry)
+    grad, x = jnp.moveaxis(grad, 1, -1), jnp.moveaxis(x, 1, -1)
+    [pixels] = _shifted(_padded_for(x, forward), weight.shape[2:], forward)
+    grads, rows = _stored(_as_rows(grad)), _stored(_as_rows(pixels))
+    grad_pixels = _stored(product(grads, weight.reshape(weight.shape[:2])))
+    grad_x = _padded_for(grad_pixels.reshape(pixels.shape), backward)
+    return jnp.moveaxis(grad_x, -1, 1), _stored(product(grads.T, rows)).reshape(weight.shape)
 
 
 def _is_depthwise(weight: Array, groups: int) -> bool:
@@ -23,17 +100,44 @@ def depthwise_convolution(x: Array, weight: Array, sweep: Sweep) -> Array | None
     """A weighted sum of shifted images. XLA's kernel takes one channel at a time."""
     if not _is_depthwise(weight, sweep.groups):
         return None
-    gaps = [(*pad, step - 1) for pad, step in zip(sweep.pads, sweep.spread, strict=True)]
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
-    kernel, weight = np.array(weight.shape[2:]), jnp.moveaxis(weight[:, 0], 0, -1)
-    spans = x.shape[1:-1] - (kernel - 1) * sweep.dilation
+    return _weighted_shifts(x, weight, sweep)
 
-    def term(tap: tuple[int, ...]) -> Array:
-        start = np.multiply(tap, sweep.dilation)
-        limits = (len(x), *start + spans, x.shape[-1])
-        return lax.slice(x, (0, *start, 0), limits, (1, *sweep.stride, 1)) * weight[tap]
 
-    return functools.reduce(lax.add, map(term, np.ndindex(*kernel)))
+def _weighted_shifts(x: Array, weight: Array, sweep: Sweep) -> Array:
+    def total(padded: Array, taps: Array) -> Array:
+        shifts = _shifted(padded, weight.shape[2:], sweep)
+        return functools.reduce(lax.add, (shift * taps[i] for i, shift in enumerate(shifts)))
+
+    taps = _stored(weight.reshape(len(weight), -1).T.ravel()).reshape(-1, len(weight))
+    return as_one_step(total, _stored(_padded_for(x, sweep)), taps)
+
+
+@convolution.gradients.tuned
+def depthwise_gradients(
+    grad: Array, x: Array, weight: Array, geometry: Geometry
+) -> tuple[Array, Array] | None:
+    """For the weight, a sum would store each shifted image. So samples are first added in parts."""
+    if geometry.transposed or not _is_depthwise(weight, geometry.groups):
+        return None
+    forward, backward = _sweeps(grad, x, weight, geometry)
+    grad, x, kernel = jnp.moveaxis(grad, 1, -1), jnp.moveaxis(x, 1, -1), weight.shape[2:]
+    grad_x = _weighted_shifts(grad, lax.rev(weight, range(2, weight.ndim)), backward)
+    parts = max(n for n in range(1, _MAX_TERMS // math.prod(kernel) + 1) if len(x) % n == 0)
+
+    def partial_sums(grad: Array, padded: Array) -> Array:
+        size = len(grad) // parts
+        terms = [
+            [
+                grad[i : i + size] * shift
+                for shift in _shifted(padded[i : i + size], kernel, forward)
+            ]
+            for i in range(0, len(grad), size)
+        ]
+        return jnp.stack([functools.reduce(lax.add, tap) for tap in zip(*terms, strict=True)])
+
+    sums = as_one_step(partial_sums, grad, _stored(_padded_for(x, forward)))
+    grad_weight = _stored(sums.reshape(len(sums), -1, len(weight)).sum(1)).T
+    return jnp.moveaxis(grad_x, -1, 1), grad_weight.reshape(weight.shape)
 
 
 @convolution.gradients.tuned

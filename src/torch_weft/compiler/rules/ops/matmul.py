@@ -61,7 +61,8 @@ def int_mm(a: Array, b: Array) -> Array:
     return lax.dot_general(a, b, (((1,), (0,)), ((), ())), preferred_element_type=np.int32)
 
 
-@rule(aten._weight_int8pack_mm)
+# The CPU's kernel crashes on rows that are not aligned, as a miniature's are.
+@rule(aten._weight_int8pack_mm, probe=False)
 def weight_int8pack_mm(x: Array, weight: Array, scales: Array) -> Array:
     return product(x, cast(weight, x.dtype).T) * widen(scales)
 

@@ -46,7 +46,7 @@ def _in_2d_and_3d(name: str, **properties: object) -> Callable[[F], F]:
 
 
 def _sliding_tables(
-    counts: Ints, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
+    counts: Ints, kernel: Ints, stride: Ints = (), padding: Ints = (0,), dilation: Ints = (1,)
 ) -> list[np.ndarray]:
     geometry = (per_axis(v, len(counts)) for v in (kernel, stride or kernel, padding, dilation))
     return [sliding(*axis) for axis in zip(counts, *geometry, strict=True)]
@@ -117,6 +117,12 @@ def _maximum_backward(grad: Array, x: Array, indices: Array, tables: list[np.nda
 @_in_2d_and_3d("max_pool{}d_with_indices")
 def max_pool(rank: int, x: Array, *geometry: Ints, out: Sequence[ArrayType]) -> Candidate:
     return _maximum(x, _sliding_tables(out[0].shape[-rank:], *geometry[:4]))
+
+
+def max_pool_channels_last(x: Array, counts: Ints, *geometry: Ints) -> Array:
+    """The values alone."""
+    tables = _sliding_tables(counts, *geometry)
+    return jax.vmap(lambda plane: _maximum(plane, tables)[0], -1, -1)(x)
 
 
 @_in_2d_and_3d("max_pool{}d_with_indices_backward")

@@ -30,7 +30,6 @@ elementwise(aten.expm1)(lax.expm1)
 elementwise(aten.sin)(lax.sin)
 elementwise(aten.cos)(lax.cos)
 elementwise(aten.tan)(lax.tan)
-elementwise(aten.tanh)(lax.tanh)
 elementwise(aten.asin)(_with_signed_cut(lax.asin))
 elementwise(aten.acos)(_with_signed_cut(lax.acos))
 elementwise(aten.acosh)(_with_signed_cut(lax.acosh))
@@ -38,6 +37,15 @@ elementwise(aten.hypot)(jnp.hypot)
 
 
 elementwise(aten.exp)(lax.exp)
+
+
+@elementwise(aten.tanh)
+def tanh(x: Array) -> Array:
+    """In float32 XLA's is 1 from 8 on, and PyTorch's from 9, which `log(1 - tanh(x))` shows."""
+    if x.dtype != np.float32:
+        return lax.tanh(x)
+    tail = jnp.copysign(1 - 2 * lax.exp(-2 * jnp.abs(x)), x)
+    return jnp.where(jnp.abs(x) > 5, tail, lax.tanh(x))
 
 
 @elementwise(aten.atan2)
