@@ -88,7 +88,7 @@ def inference_loop(job: Inference, engine: Engine) -> Loop:
 
     def result() -> float:
         # Weighted by place, since a norm at the end of a model fixes every plain mean.
-        found = answer.cpu().double()
+        found = answer.cpu()[:: 1 + len(answer) // 16].double()
         return (found.abs() * torch.linspace(0, 1, found.shape[1]) ** 8).mean().item()
 
     return Loop(step, result)

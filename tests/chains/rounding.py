@@ -166,6 +166,9 @@ class _OtherRounding(TorchDispatchMode):
             first += operands[1] * error.sum(operands[2], keepdim=True)
         if name.endswith("_norm") and result.dtype == torch.float64 and not _repeats(operands[0]):
             first += self._noise(first, ulps)  # the CPU's own mean, which nothing wider checks
+        if name in _CENTERED and name.endswith("_norm") and not _repeats(operands[0]):
+            # A mean that is added up in float32 is off by a part of the spread's last place.
+            first += self._noise(first, 0.5) * first.abs().nan_to_num(0, 0, 0).median()
         if name in _AT_MOST_ONE and not first.is_complex():
             first.clamp_(-1, 1)
         if name in _ERROR_AT_ONE:

@@ -14,8 +14,9 @@ import torch_weft
 from tests.helpers import assert_same, run_python
 from torch_weft.compiler import pipeline
 from torch_weft.compiler.rules.table import RULES
+from torch_weft.dispatch.tensors import cell_of
 from torch_weft.patches import autograd
-from torch_weft.runtime import launches
+from torch_weft.runtime import interpreter, launches
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.programs import programs
 
@@ -128,6 +129,30 @@ def test_interrupt(owner, name, compiled, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         state.cpu()
     assert_device_works(state)
+
+
+@pytest.mark.parametrize("interrupted_call", [0, 1, 2])
+def test_interrupt_while_large_weights_are_updated_in_place(interrupted_call, monkeypatch):
+    def step(weight):
+        weight.mul_(weight.amax()).add_(1)
+
+    weight, calls, original = torch.ones(1 << 22).to("weft"), [], interpreter.call_torch_kernel
+    step(weight)  # directly, which makes its operators known
+    torch_weft.synchronize()
+    address = cell_of(weight).buffer.tensor.data_ptr()
+
+    def interrupted(*args):
+        calls.append(original(*args))
+        if len(calls) == interrupted_call + 1:
+            signal.raise_signal(signal.SIGINT)
+        return calls[-1]
+
+    monkeypatch.setattr(interpreter, "call_torch_kernel", interrupted)
+    step(weight)
+    with pytest.raises(KeyboardInterrupt):
+        torch_weft.synchronize()
+    assert weight.cpu().unique().tolist() == [5]
+    assert cell_of(weight).buffer.tensor.data_ptr() == address
 
 
 @pytest.mark.parametrize("mode", ["auto", "eager"], indirect=True)

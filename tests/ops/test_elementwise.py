@@ -241,3 +241,27 @@ def test_tanh_reaches_one_no_sooner_than_on_the_cpu(compiled):
     x = torch.cat([x, -x])
     assert_same(x.to("weft").tanh(), x.tanh(), rtol=0, atol=2e-7)
     assert_same(x.to("weft").tanh().abs() < 1, x.tanh().abs() < 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_functions_fill_the_widest_vectors(dtype, compiled):
+    """Under `xla_cpu_prefer_vector_width=512`, most lanes of `atan` are wrong."""
+    names = [
+        "atan",
+        "asin",
+        "acos",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "tanh",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "erf",
+        "rsqrt",
+        "sigmoid",
+    ]
+    x = torch.rand(131, dtype=dtype) * 0.9 + 0.05
+    assert_matches_cpu(lambda device: [getattr(x.to(device), name)() for name in names])

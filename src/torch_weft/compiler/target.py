@@ -26,7 +26,7 @@ class Target:
     passes: tuple[Pass[Function], ...] = ()
     primitive_passes: tuple[Pass[Trace], ...] = ()
     rules: tuple[PlatformRule, ...] = ()
-    xla_options: tuple[tuple[str, str | int], ...] = ()
+    xla_options: tuple[tuple[str, str | bool], ...] = ()
     disabled: tuple[str, ...] = ()  # the names of tuning passes and rules, or "all"
 
     def runs(self, step: Pass[Function] | Pass[Trace] | PlatformRule) -> bool:

@@ -41,4 +41,4 @@ registry.each_time(
     "glibc: the settings of `malloc`, with the option `keep_freed_memory` on the CPU platform",
     "It would map a program's large blocks anew at every launch.",
     when=_FIRST_USE,
-)(host_memory.keep_freed_memory)
+)(host_memory.share_one_arena)

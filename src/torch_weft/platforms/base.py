@@ -32,7 +32,7 @@ class Platform:
     has_vendor_calls = False  # an operator that ATen does far faster is worth a cut
     pairs_collectives_by_order = True  # so that ranks with different programs find each other
 
-    def xla_options(self, has_ranks: bool) -> dict[str, str | int]:
+    def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
         # By default XLA skips the rounding between bfloat16 operators; PyTorch rounds every time.
         return {"xla_allow_excess_precision": False}
 
@@ -69,8 +69,8 @@ class Platform:
     def max_in_flight(self, launch_bytes: int, allowed: int) -> int:
         return allowed
 
-    def before_launch(self, launch_bytes: int, earlier_launches: int) -> None:
-        """Of a program, once there is room for it."""
+    def keep_launch_memory(self, launch_bytes: int, scratch_bytes: int) -> None:
+        """Before each launch of a program, under the option `keep_freed_memory`."""
 
     def to_array(
         self, physical: torch.Tensor, device: jax.Device, sharding: jax.sharding.Sharding

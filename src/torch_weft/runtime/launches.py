@@ -57,8 +57,8 @@ def launch(
             buffer.as_array(is_donated=True)  # one at a time, so that they are never all doubled
             buffer.tensor = None  # XLA copies a buffer that PyTorch still has a view of
     arrays = [b.as_array() if b.array is None else b.array for b in inputs]
-    backend().platform.before_launch(program.launch_bytes, program.launches)
-    program.launches += 1
+    if options.keep_freed_memory:
+        backend().platform.keep_launch_memory(program.launch_bytes, program.scratch_bytes)
     with span("weft::execute"):
         *results, status = program.executable(*arrays, *program.scalar_inputs.pack(scalars))
     outputs = list(map(Buffer, layouts, results))

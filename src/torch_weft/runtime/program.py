@@ -23,11 +23,15 @@ class Program:
     executable: Any  # JAX's, or a placement's wrapper around it
     checks: list[CheckSite]
     verdict: Verdict = Verdict.UNTRIED
-    launches: int = 0
 
     @functools.cached_property
     def donated_inputs(self) -> list[int]:
         return donated_inputs(self.graph)
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        usage = self.executable.memory_analysis()
+        return usage.temp_size_in_bytes if usage else 0
 
     @functools.cached_property
     def launch_bytes(self) -> int:
@@ -35,4 +39,4 @@ class Program:
         usage = self.executable.memory_analysis()
         if usage is None:
             return 0
-        return usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+        return self.scratch_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes

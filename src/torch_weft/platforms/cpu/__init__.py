@@ -19,12 +19,12 @@ from torch_weft.compiler.tuning.updates_in_place import updates_in_place
 from torch_weft.internals.distributed_names import GLOO_PAIRS_BY_ID
 from torch_weft.internals.jax_names import export_dlpack
 from torch_weft.internals.torch_names import from_dlpack
+from torch_weft.platforms import host_memory
 from torch_weft.platforms.base import Platform
 from torch_weft.platforms.cpu import convolution, rules
-from torch_weft.platforms.host_memory import keep_freed_memory, release_freed_memory
 
 _LARGE_LAUNCH_BYTES = 32 << 20
-_LAUNCHES_TO_SETTLE = 3
+_MAPPED_BYTES = 128 << 10  # glibc keeps smaller blocks anyway
 
 
 class Cpu(Platform):
@@ -62,13 +62,14 @@ class Cpu(Platform):
     is_host = has_vendor_calls = True
     pairs_collectives_by_order = not GLOO_PAIRS_BY_ID
 
-    def xla_options(self, has_ranks: bool) -> dict[str, str | int]:
+    def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
         return super().xla_options(has_ranks) | {
             # YNNPACK's reductions and products beat XLA's own; its convolutions are far slower.
             "xla_cpu_experimental_ynn_fusion_type": (
                 "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
             ),
-            "xla_cpu_prefer_vector_width": 512,  # by default it leaves half of AVX-512 idle
+            # The default orders for concurrency, and needs up to twice the scratch memory.
+            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
             "xla_cpu_enable_fast_min_max": False,  # the fast ones drop NaN
             # This pass would remove optimization barriers before fusion has seen them.
             "xla_disable_hlo_passes": "cse_barrier_expander",
@@ -79,7 +80,7 @@ class Cpu(Platform):
 
     def prepare_process(self, keeps_freed_memory: bool) -> None:
         if keeps_freed_memory:
-            keep_freed_memory()
+            host_memory.share_one_arena()
 
     def device_index(self) -> int:
         return 0
@@ -88,11 +89,12 @@ class Cpu(Platform):
         """A launch holds its memory while it waits, and a large one gains little by queueing."""
         return 1 if launch_bytes > _LARGE_LAUNCH_BYTES else allowed
 
-    def before_launch(self, launch_bytes: int, earlier_launches: int) -> None:
-        """glibc cannot put an aligned block into the hole that one of its size has left. So the
-        first scratch blocks each land somewhere new, and the old places must be given back."""
-        if launch_bytes > _LARGE_LAUNCH_BYTES and earlier_launches < _LAUNCHES_TO_SETTLE:
-            release_freed_memory()
+    def keep_launch_memory(self, launch_bytes: int, scratch_bytes: int) -> None:
+        """Not before a program needs it: PyTorch's own kernels would leave a heap full of holes."""
+        if launch_bytes > _MAPPED_BYTES:
+            host_memory.keep_freed_memory()
+        if scratch_bytes > _LARGE_LAUNCH_BYTES:
+            host_memory.keep_one_scratch_block(scratch_bytes)
 
     def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
         return from_dlpack(export_dlpack(array))
