@@ -98,7 +98,7 @@ def training_loop(job: workloads.Training, engine: Engine) -> Loop:
     model = job.model.to(engine.device)
     inputs, labels = job.inputs.to(engine.device), job.labels.to(engine.device)
     uses_dynamo = engine.name in ("inductor", "weft-dynamo")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=uses_dynamo or None)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=job.rate, fused=uses_dynamo or None)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 100 / (100 + step))
 
     @engine.compile_model

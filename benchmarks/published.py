@@ -112,7 +112,9 @@ def mobilenet_training(large: bool) -> Training:
     model = _build(
         "ForImageClassification", "mobilenet_v2", num_labels=10, classifier_dropout_prob=0.0
     )
-    return Training(model, torch.randn(count, 3, 96, 96), torch.randint(10, (count,)), batch)
+    images, labels = torch.randn(count, 3, 96, 96), torch.randint(10, (count,))
+    # At the usual rate it is chaotic: two of the CPU's own kernels end 3% apart.
+    return Training(model, images, labels, batch, rate=1e-6)
 
 
 PUBLISHED: dict[str, Callable[[bool], Inference | Training]] = {

@@ -78,6 +78,7 @@ class Training:
     labels: torch.Tensor
     batch: int
     mixed_precision: bool = False
+    rate: float = 3e-4
 
 
 def mlp(large: bool) -> Training:
