@@ -155,6 +155,7 @@ def test_interrupt_while_large_weights_are_updated_in_place(interrupted_call, mo
     assert cell_of(weight).buffer.tensor.data_ptr() == address
 
 
+@pytest.mark.filterwarnings("error:weft could not compile")
 @pytest.mark.parametrize("mode", ["auto", "eager"], indirect=True)
 def test_interrupt_at_every_line_of_a_step(mode):
     def step(x, y):

@@ -30,6 +30,8 @@ DYNAMO_FORGETS = (
     "ExactWeakKeyDictionary.__setitem__.<locals>.<lambda>",
     "ExactWeakKeyDictionary._remove_id",
 )
+# From torch 2.14 on, a checkpoint's recomputation sets this flag to the value that it has.
+SETS_FX_FLAG = "_set_is_fx_tracing"
 _CACHED_FUNCTION = type(functools.cache(len))
 
 

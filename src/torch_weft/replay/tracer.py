@@ -17,7 +17,12 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from torch_weft.internals.capture_names import DYNAMO_FORGETS, DYNAMOS_BOOKKEEPING, without_dynamo
+from torch_weft.internals.capture_names import (
+    DYNAMO_FORGETS,
+    DYNAMOS_BOOKKEEPING,
+    SETS_FX_FLAG,
+    without_dynamo,
+)
 from torch_weft.internals.frames import ARE_FRAMES_READABLE, Slots, open_frame
 from torch_weft.patches import autograd, registry
 from torch_weft.replay import bytecode, calls, places
@@ -47,6 +52,7 @@ _QUIET = (
 _NOT_THE_USERS = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<frozen ", "<string>")
 # A weak container's callback, which runs wherever one of its members happens to die.
 _FORGETS = ("__init__.<locals>.remove", "__init__.<locals>._remove", *DYNAMO_FORGETS)
+_QUIET_FUNCTIONS = (*_FORGETS, SETS_FX_FLAG)
 _MAX_PLANS = 20_000
 _Trace = Callable[[FrameType, str, Any], Any]
 
@@ -173,7 +179,7 @@ class Tracer:
         caller = frame.f_back
         if kind is _Kind.LIBRARY and caller is not self._root and not _is_watched(caller):
             return None
-        if kind is _Kind.LIBRARY and frame.f_code.co_qualname.endswith(_FORGETS):
+        if kind is _Kind.LIBRARY and frame.f_code.co_qualname.endswith(_QUIET_FUNCTIONS):
             return None
         try:
             self.frame = frame

@@ -24,6 +24,7 @@ from torch_weft.runtime import disk_cache, events
 from torch_weft.runtime.backend import backend, current_target
 from torch_weft.runtime.changes import Position, describe_change
 from torch_weft.runtime.inspection import Inspector
+from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.placement import place
@@ -51,14 +52,15 @@ class ProgramStore:
 
     def observe(self, graph: Graph, scalars: Scalars) -> History:
         key = (graph, current_target())
-        for table in (self._compiled, self._candidates):
-            if history := table.get(key):
-                table.move_to_end(key)
-                break
-        else:
-            history = self._candidates[key] = History(graph, scalars)
-            if len(self._candidates) > _MAX_CANDIDATES:
-                self._candidates.popitem(last=False)
+        with uninterrupted():  # an OrderedDict swallows what a key's `__hash__` raises
+            for table in (self._compiled, self._candidates):
+                if history := table.get(key):
+                    table.move_to_end(key)
+                    break
+            else:
+                history = self._candidates[key] = History(graph, scalars)
+                if len(self._candidates) > _MAX_CANDIDATES:
+                    self._candidates.popitem(last=False)
         history.observe(scalars)
         return history
 
@@ -68,17 +70,19 @@ class ProgramStore:
             return history.program
         program, was_compiled = self._make(history.graph, history.constants(), current_target())
         _refuse_if_too_large(program)
-        others = [other.graph for other in self._compiled.values()]
+        with uninterrupted():
+            others = [other.graph for other in self._compiled.values()]
         change = history.change or describe_change(history.graph, others)
         if was_compiled:
             events.note("compile", change)
         policy.count_program(change, was_compiled)
         history.program, history.change = program, None
         key = (history.graph, current_target())
-        self._candidates.pop(key, None)
-        self._compiled[key] = history
-        while len(self._compiled) > options.max_programs:
-            self._compiled.popitem(last=False)
+        with uninterrupted():
+            self._candidates.pop(key, None)
+            self._compiled[key] = history
+            while len(self._compiled) > options.max_programs:
+                self._compiled.popitem(last=False)
         return program
 
     def program_with(self, graph: Graph, scalars: Scalars, inputs: set[Position]) -> Program:
