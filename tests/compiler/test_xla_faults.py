@@ -69,6 +69,26 @@ def test_reductions_of_wide_products(compiled):
     assert_all_match_cpu({name: (f, matrix, points) for name, f in cases.items()})
 
 
+def test_work_that_follows_a_sum_or_a_product_with_a_vector(compiled):
+    def draw(*shapes):
+        return [torch.randint(-4, 5, shape).float() for shape in shapes]
+
+    tall = draw((16384, 1, 3), (1, 3), (3, 1))
+    cases = {
+        "outer product": (lambda x, v, w: F.linear(v @ x.mT, w), *tall),
+        "outer product of a sum": (lambda x, v, w: x.sum(-1) @ w.T, *tall),
+        "two products": (
+            lambda x, a, b: b @ (a @ x.sum(0, keepdim=True).mT).mT,
+            *draw((8, 8, 11, 6), (8, 6), (8, 11)),
+        ),
+        "product, then a vector": (
+            lambda m, p, v: (m @ p.T).T[:, None] @ v.expand(len(p), 3, 1),
+            *draw((3, 3), (40_000, 3), (3, 1)),
+        ),
+    }
+    assert_all_match_cpu(cases, rtol=0, atol=0)
+
+
 def test_two_products_and_a_sum_give_the_same_at_every_launch(compiled):
     inputs = torch.randn(40_000, 4), torch.randn(4, 5), torch.randn(5, 3)
     x, a, b = (tensor.to("weft") for tensor in inputs)
@@ -85,6 +105,8 @@ def test_sums_of_equal_terms_keep_their_last_bits(compiled):
         "products": (lambda x, y: (x * y).sum(0), tall, tall + 1),
     }
     assert_all_match_cpu(cases, rtol=1.3e-6, atol=0)
+    apart = torch.full((4096, 2, 3), 0.1)
+    assert_same(apart.to("weft").sum((0, 2)), torch.full((2,), 1228.8), rtol=1.3e-6, atol=0)
     # In float64, since on some processors the CPU's own float32 product loses eleven bits.
     x = torch.randn(32_767, 2) + 30_000
     thin_product = torch.ones(2, len(x)).to("weft") @ x.to("weft")

@@ -27,6 +27,7 @@ REDUCTIONS = frozenset(
     for form in ("reduce_", "reduce_window_", "cum")
     for kind in ("sum", "max", "min")
 )
+LEAST_FOR_YNNPACK = 4096  # elements that are reduced
 
 
 @dataclass(frozen=True, eq=False)

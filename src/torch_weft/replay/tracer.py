@@ -100,6 +100,11 @@ def _first_argument(code: CodeType, slots: Slots) -> object:
         return None
 
 
+def _unmark(frame: FrameType) -> None:
+    """Python 3.12 crashes if a marked frame runs untraced while another thread is traced."""
+    frame.f_trace, frame.f_trace_opcodes = None, False
+
+
 def _is_watched(frame: FrameType | None) -> bool:
     """Autograd's engine calls hooks from a frame that must not be disturbed."""
     return frame is not None and bool(frame.f_trace or frame.f_code.co_name == "run_backward")
@@ -144,7 +149,8 @@ class Tracer:
             self.refuse(Unreplayable("this build of Python cannot be watched"))
             return function(*args, **kwargs)
         previous, trace, self._root = sys.gettrace(), self._on_frame, sys._getframe()
-        self._root.f_trace_opcodes = True  # Python 3.12 looks for one such frame in `settrace`
+        # Python 3.12 wants one such frame before `settrace`. It must never run: see `_unmark`.
+        (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
         with without_dynamo():
             gc.callbacks.append(self._on_collection)
             sys.settrace(trace)
@@ -164,6 +170,10 @@ class Tracer:
         reason.site = reason.site or user_line(self.frame)
         self.refusal = self.refusal or reason.with_traceback(None)
         if self.is_rehearsal and self._root is not None:
+            frame = self.frame  # raising ends the trace, and then these frames unwind
+            while frame is not None and frame is not self._root:
+                _unmark(frame)
+                frame = frame.f_back
             raise reason
 
     def _on_collection(self, phase: str, _: object) -> None:
@@ -248,7 +258,7 @@ class Tracer:
     def _leave(self, frame: FrameType, result: object) -> None:
         self._calls_to_c.pop(id(frame), None)
         caller = self.frame = frame.f_back
-        frame.f_trace = None  # a generator may outlive the watch
+        _unmark(frame)  # a generator may outlive the watch
         if frame is self._unwatched:
             self._unwatched = None
         try:

@@ -1,24 +1,25 @@
 """Keeps sums from adding thousands of terms one after another, which loses as many last bits.
 
 PyTorch adds in a tree, and so does XLA along one axis. But it takes a small sum over several axes
-in one loop, also one that it has made out of two sums. And with an axis of size 1, YNNPACK may take
-a sum of products for a matrix product. A long product with a small result is one loop too, so it is
-taken in float64.
+in one loop, also one that it has made out of two sums. YNNPACK does so over axes that lie apart, and
+with an axis of size 1 it may take a sum of products for a matrix product. A long product with a
+small result is one loop too, so it is taken in float64.
 """
 
 import functools
+import itertools
 import math
+import operator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from torch_weft.compiler.passes import correctness
-from torch_weft.compiler.primitives import Step, Trace, barrier, like
+from torch_weft.compiler.primitives import LEAST_FOR_YNNPACK, Step, Trace, barrier, like
 from torch_weft.compiler.rules.dtypes import Array
 
 _HARMLESS_TERMS = 64
-_LEAST_FOR_YNNPACK = 4096  # elements
 _LONG_PRODUCT, _SMALL_RESULT = 2048, 64  # terms, and elements of each matrix
 
 
@@ -42,10 +43,14 @@ def _rewritten(step: Step) -> list[Step]:
     (terms,), (total,), axes = step.operands, step.results, step.params["axes"]
     if terms.size <= _HARMLESS_TERMS or terms.size == total.size:
         return [step]
-    if terms.size < _LEAST_FOR_YNNPACK:
+    if terms.size < LEAST_FOR_YNNPACK:
         apply, stored = functools.partial(_sum_of_rows, axes), like(total)
         return [Step("sum_of_rows", apply, (terms,), (stored,)), barrier(stored, total)]
-    if 1 in terms.shape and terms.size > _LEAST_FOR_YNNPACK // 4 * total.size:
+    runs = _runs(terms.shape, axes)
+    if sum(is_summed for is_summed, _ in runs) > 1 and terms.size > _HARMLESS_TERMS * total.size:
+        apply = functools.partial(_sum_by_runs, runs, total.shape)
+        return [Step("sum_by_runs", apply, (terms,), (total,))]
+    if 1 in terms.shape and terms.size > LEAST_FOR_YNNPACK // 4 * total.size:
         return [Step("squeezed_sum", functools.partial(_squeezed_sum, axes), (terms,), (total,))]
     return [step]
 
@@ -56,6 +61,23 @@ def _sum_of_rows(axes: tuple[int, ...], x: Array) -> Array:
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), -1)
     return lax.optimization_barrier(rows).sum(-1)
+
+
+def _runs(shape: tuple[int, ...], axes: tuple[int, ...]) -> list[tuple[bool, int]]:
+    """Of axes that are all summed or all kept: which of the two, and their joint size."""
+    sizes = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
+    groups = itertools.groupby(sizes, key=operator.itemgetter(0))
+    return [(is_summed, math.prod(size for _, size in run)) for is_summed, run in groups]
+
+
+def _sum_by_runs(runs: list[tuple[bool, int]], shape: tuple[int, ...], x: Array) -> Array:
+    sizes = [size for _, size in runs]
+    summed = [index for index, (is_summed, _) in enumerate(runs) if is_summed]
+    for index in sorted(summed, key=sizes.__getitem__, reverse=True):
+        outer, inner = math.prod(sizes[:index]), math.prod(sizes[index + 1 :])
+        rows = x.reshape([n for n in (outer, sizes[index], inner) if n != 1])
+        x, sizes[index] = lax.optimization_barrier(rows.sum(int(outer != 1))), 1
+    return x.reshape(shape)
 
 
 def _squeezed_sum(axes: tuple[int, ...], x: Array) -> Array:
