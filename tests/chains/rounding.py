@@ -144,7 +144,10 @@ class _OtherRounding(TorchDispatchMode):
             if name == "pow":  # a negative base needs its whole exponent
                 nearby = (nearby[0], operands[1])
         others = [self._nudged(x, ulps) for x in tree_leaves(op(*nearby, **kwargs))]
-        if name in _SUMS_IN_A_ROW and all(_repeats(x) for x in operands if is_float(x)):
+        # Over distant axes the CPU's own sum is one loop, and in float64 nothing wider shows that.
+        is_own_loop = name == "sum" and result.dtype == torch.float64 and _has_axes_apart(operands)
+        is_in_a_row = name in _SUMS_IN_A_ROW or is_own_loop
+        if is_in_a_row and all(_repeats(x) for x in operands if is_float(x)):
             # Equal terms round the same way each time, so their errors do not cancel.
             others = [self._nudged(x, terms / 4) for x in others]
         first = others[0]
@@ -236,6 +239,12 @@ def _epsilon(x):
 
 def _repeats(x):
     return len(x.real.unique()) <= 1 + x.numel() // 64
+
+
+def _has_axes_apart(operands):
+    x, axes = (*operands, None)[:2]
+    summed = sorted(axis % max(x.dim(), 1) for axis in axes or ())
+    return bool(summed) and summed[-1] - summed[0] >= len(summed)
 
 
 def _is_two(exponent):

@@ -1,8 +1,8 @@
 """Keeps sums from adding thousands of terms one after another, which loses as many last bits.
 
 PyTorch adds in a tree, and so does XLA along one axis. But it takes a small sum over several axes
-in one loop, also one that it has made out of two sums. YNNPACK does so over axes that lie apart, and
-with an axis of size 1 it may take a sum of products for a matrix product. A long product with a
+in one loop, also one that it has made out of two sums. YNNPACK does so over axes that lie apart,
+and with an axis of size 1 it may take a sum of products for a matrix product. A long product with a
 small result is one loop too, so it is taken in float64.
 """
 
