@@ -42,6 +42,7 @@ class Process(subprocess.Popen[str]):
 class Runner:
     def __init__(self, gpu: bool, rounds: int) -> None:
         self.gpu, self.rounds = gpu, rounds
+        self._rates: dict[str, float] = {}
 
     @contextlib.contextmanager
     def _started(
@@ -59,6 +60,17 @@ class Runner:
     def once(self, kind: str, workload: str, engine: str, cache: str | None = None) -> Figures:
         with self._started(kind, workload, engine, cache) as process:
             return process.figures()
+
+    def ceiling(self, workload: str) -> Figures:
+        """The least time for a step, with ATen's products or XLA's, whichever are faster."""
+        work = self.once("ceiling", workload, "eager")
+        if "flops" not in work:
+            return work
+        if (dtype := work["dtype"]) not in self._rates:
+            rates = (self.once("product_rate", dtype, e)["rate"] for e in ("eager", "weft"))
+            self._rates[dtype] = max(rates)
+        rate = self._rates[dtype]
+        return {"step": work["flops"] / rate, "rate": f"{rate / 1e9:.0f} GFLOP/s"}
 
     def compare(
         self, kind: str, workload: str, engines: Sequence[str], tolerance: float
@@ -169,7 +181,7 @@ def print_hot_loops(
     print_ratios("Peak memory, MB (over eager's)", results, "memory", 1e6)
     rows = []
     for name, row in results.items():
-        limit = runner.once("ceiling", name, "eager")
+        limit = runner.ceiling(name)
         shares = (f"{limit['step'] / row[engine]['step']:.0%}" for engine in engines)
         rows.append([name, limit["rate"], *shares])
     print_table("Share of the machine's ceiling", ["", "ceiling", *engines], rows)

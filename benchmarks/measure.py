@@ -71,7 +71,7 @@ def hot(name: str, engine: Engine) -> Figures:
 
 
 def ceiling(name: str, engine: Engine) -> Figures:
-    """The least time that one step could take, at the machine's measured rate."""
+    """The operations in one step's products; or the least time that its traffic could take."""
     if name == "sim":  # it must read two grids and write two
         size = 4096 if engine.gpu else 1024
         source, destination = torch.ones(2, 2, size, size, device=engine.device)
@@ -85,12 +85,21 @@ def ceiling(name: str, engine: Engine) -> Figures:
         FlopCounterMode(display=False) as flops,
     ):
         loop.step()
-    size = 8192 if engine.gpu else 2048
     is_mixed = isinstance(job, workloads.Training) and job.mixed_precision
     dtype = torch.bfloat16 if is_mixed else next(job.model.parameters()).dtype
-    matrix = torch.randn(size, size, dtype=dtype, device=engine.device)
-    rate = 2 * size**3 / min(seconds_for(lambda: matrix @ matrix, engine) for _ in range(5))
-    return {"step": flops.get_total_flops() / rate, "rate": f"{rate / 1e9:.0f} GFLOP/s"}
+    return {"flops": flops.get_total_flops(), "dtype": str(dtype).removeprefix("torch.")}
+
+
+def product_rate(dtype: str, engine: Engine) -> Figures:
+    """The best of many large products, in operations per second."""
+    size = 8192 if engine.gpu else 2048
+    matrix = torch.randn(size, size, dtype=getattr(torch, dtype)).to(engine.device)
+    alive = [matrix]  # a lazy device skips what nobody holds
+
+    def multiply() -> None:
+        alive[0] = matrix @ matrix
+
+    return {"rate": 2 * size**3 / min(seconds_for(multiply, engine) for _ in range(40))}
 
 
 def large_optimizer(_: str, engine: Engine) -> Figures:
@@ -222,7 +231,16 @@ def compile_time(layers: str, engine: Engine) -> Figures:
 
 KINDS = {
     kind.__name__: kind
-    for kind in (hot, ceiling, large_optimizer, ragged, decode, host_costs, compile_time)
+    for kind in (
+        hot,
+        ceiling,
+        product_rate,
+        large_optimizer,
+        ragged,
+        decode,
+        host_costs,
+        compile_time,
+    )
 }
 
 if __name__ == "__main__":
