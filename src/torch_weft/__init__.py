@@ -17,6 +17,7 @@ from torch_weft.api import (
     synchronize,
     to_device,
     to_host,
+    wait_for_compiles,
 )
 from torch_weft.capture.export_format import ExportedModel, ExportError, load_exported
 from torch_weft.dispatch.call_jax import call_jax
@@ -25,6 +26,7 @@ from torch_weft.distributed import process_group as _process_group
 from torch_weft.exporting.exporter import export
 from torch_weft.registration import register as _register
 from torch_weft.replay import dynamo as _dynamo
+from torch_weft.replay import generation as _generation  # noqa: F401  (declares its patches)
 from torch_weft.replay.compiled import UncapturedWarning, compile
 from torch_weft.runtime.metrics import Metrics
 from torch_weft.runtime.policy import RecompileWarning
@@ -56,6 +58,7 @@ __all__ = [
     "synchronize",
     "to_device",
     "to_host",
+    "wait_for_compiles",
 ]
 
 _register()

@@ -2,6 +2,8 @@
 
 import dataclasses
 import gc
+import math
+import time
 from typing import TypeVar
 
 import torch
@@ -19,11 +21,13 @@ from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
 from torch_weft.runtime.placement import place
+from torch_weft.runtime.programs import programs
 from torch_weft.runtime.session import session
 from torch_weft.runtime.sharding import sharding_of
 from torch_weft.types import Kwargs
 
 _Tree = TypeVar("_Tree")
+_POLL_SECONDS = 0.05
 
 
 def sync(wait: bool = False) -> None:
@@ -37,6 +41,23 @@ def sync(wait: bool = False) -> None:
 def synchronize() -> None:
     """Launch all pending work, and wait for the device."""
     session.synchronize()
+
+
+def wait_for_compiles(timeout: float | None = None) -> bool:
+    """Compile every graph that has repeated, and wait. False if `timeout` seconds pass first."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    if not backend.started():
+        return True
+    with session.lock:
+        session.end_step("wait_for_compiles() was called")
+        programs.order_all_waiting()
+    while True:
+        with session.lock:  # not held meanwhile, so that other threads go on
+            if programs.collect():
+                return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
 
 
 def metrics() -> Metrics:

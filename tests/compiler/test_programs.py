@@ -136,4 +136,4 @@ def test_a_weight_is_updated_without_a_copy(compiled):
 
     assert_matches_cpu(program)
     [history] = programs._compiled.values()
-    assert not re.search(r"f32\[24,40\]\S* copy\(", history.program.executable.as_text())
+    assert not re.search(r"f32\[24,40\]\S* copy\(", history.order.program.executable.as_text())

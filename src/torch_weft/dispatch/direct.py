@@ -50,7 +50,7 @@ def run(signatures: Signatures, args: Args, kwargs: Kwargs) -> object:
             returned = call_torch_kernel(call, operands, scalars, backend().torch_device)
         if known is None:
             CALLS.add(key, call.complete(layouts_from(call, returned)))
-            session.go_direct()
+            session.ran_new_call(call)
         session.ran_directly(call)
         layout = call.outputs[0] if call.outputs else None
         if signatures.returns == "one" and layout:

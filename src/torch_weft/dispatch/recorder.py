@@ -64,9 +64,9 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Kernel:
                 moved_args, moved_kwargs = on_device(signatures, args, kwargs)
                 return kernel(*moved_args, **moved_kwargs)
             call = _known_calls.get(key) or CALLS.find(key)
+            if (call is None or call.is_fleeting) and session.runs_at_once(call):
+                return _run_now(signatures, args, kwargs)
             if call is None:
-                if session.go_direct():
-                    return _run_now(signatures, args, kwargs)
                 call = _new_call(signatures, key, args, kwargs, scalars)
             elif scalars and converts_scalars:
                 refuse_overflow(call, rule, scalars)

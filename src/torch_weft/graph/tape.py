@@ -210,6 +210,21 @@ class Tape:
         flat = row_major((-(-nbytes // dtype.itemsize),), dtype)
         return flat, self.push(builtin_call(Builtin.BITCAST, (source,), flat), (slot,))
 
+    def drop_last_reads(self) -> None:
+        """Those of an operator that will not be recorded after all, and would change the graph."""
+        held = {cell.slot for cell in self.pending_cells()}
+        while self.nodes and len(self.nodes) - 1 not in held:
+            op = self.nodes[-1][0].op
+            if op is Builtin.INPUT:
+                cell = self.inputs[-1].cell()
+                if cell is None or cell.slot != len(self.nodes) - 1:
+                    return
+                cell.slot = None
+                self.inputs.pop()
+            elif op is not _READ_VIEW:
+                return
+            self.nodes.pop()
+
     def begin_backward(self) -> None:
         self.backward_passes += 1
         self.mark_cells()

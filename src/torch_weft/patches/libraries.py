@@ -100,16 +100,11 @@ def _load_random_state(original: Original, trainer: "Trainer", folder: str | Non
         default_generator.set_state(torch.load(_state_file(trainer, folder), weights_only=True))
 
 
-_waiting = {
-    patch.when.removeprefix("import ")
-    for patch in registry.PATCHES.values()
-    if patch.module == __name__
-}
+_waiting: dict[str, str] = {}  # a library's module -> ours that patches it
 
 
 def _adapt(name: str) -> None:
-    _waiting.discard(name)
-    registry.apply(__name__, f"import {name}")
+    registry.apply(_waiting.pop(name), f"import {name}")
 
 
 def _execute_and_adapt(original: Original, module: ModuleType) -> None:
@@ -141,6 +136,9 @@ class _AdaptOnImport:
     "It patches each of them when it loads. Importing them in advance would take seconds.",
 )
 def _watch_imports() -> None:
-    for name in _waiting & sys.modules.keys():
+    for patch in registry.PATCHES.values():
+        if patch.when.startswith("import ") and patch.when != registry.ON_IMPORT:
+            _waiting[patch.when.removeprefix("import ")] = patch.module
+    for name in _waiting.keys() & sys.modules.keys():
         _adapt(name)
     sys.meta_path.insert(0, _AdaptOnImport())

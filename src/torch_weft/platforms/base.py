@@ -30,6 +30,7 @@ class Platform:
 
     is_host = False  # its memory is the process's own, and its devices may be virtual
     has_vendor_calls = False  # an operator that ATen does far faster is worth a cut
+    compiles_in_background = False  # a second process can have the device too, at no cost
     pairs_collectives_by_order = True  # so that ranks with different programs find each other
 
     def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:

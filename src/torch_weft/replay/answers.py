@@ -14,7 +14,7 @@ from torch_weft.replay.places import is_unchanged
 from torch_weft.runtime import executor, faults, launches
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.metrics import counters
-from torch_weft.runtime.program import Program
+from torch_weft.runtime.policy import Order
 from torch_weft.runtime.programs import programs
 from torch_weft.runtime.ranks import members_of
 from torch_weft.types import Scalar
@@ -76,7 +76,7 @@ def ask(tape: Tape, tensor: torch.Tensor, site: str) -> Answer | None:
     return None if outputs is None else Answer(slot, _values(outputs)[0], site)
 
 
-def _run_aside(segment: Segment, program: Program | None) -> list[Buffer] | None:
+def _run_aside(segment: Segment, order: Order | None) -> list[Buffer] | None:
     """Wait for the outputs, and commit none. None after a fault, which the step will meet too."""
     counters.host_reads += 1
     launches.settle()
@@ -87,10 +87,10 @@ def _run_aside(segment: Segment, program: Program | None) -> list[Buffer] | None
         outputs.extend(buffers)
 
     with faults.unreported_left_alone():
-        if program is None:
+        if order is None:
             executor.run_by_node(segment, keep)
         else:
-            executor.run_program(segment, program, [c.layout for c in segment.targets], keep)
+            executor.run_order(segment, order, [c.layout for c in segment.targets], keep)
         launches.settle()
         has_failed = faults.has_unreported()
     return None if has_failed or any(buffer.fault for buffer in outputs) else outputs
@@ -124,11 +124,11 @@ class AnswerCheck:
             self._excerpt = Excerpt(whole, list(range(len(graph.calls))), inputs)
         own = [scalars[slot] for slot in self._excerpt.slots]
         varying = {(i, len(own[i]) - 1) for i, s in enumerate(self._excerpt.slots) if s in changing}
-        self._program = programs.program_with(self._excerpt.graph, own, varying)
+        self._order = programs.order_with(self._excerpt.graph, own, varying)
 
     def run(self, scalars: Scalars, inputs: Sequence[Buffer]) -> list[Buffer] | None:
         """None if an answer differs. Else the step's outputs, if it `runs_the_step`."""
-        outputs = _run_aside(self._excerpt.segment(scalars, inputs), self._program)
+        outputs = _run_aside(self._excerpt.segment(scalars, inputs), self._order)
         count = len(self._expected)
         if outputs is None or not is_unchanged(self._expected, _values(outputs[-count:])):
             return None

@@ -40,7 +40,7 @@ class _Program:
     def __init__(self, recorded: BackwardPass) -> None:
         self.recorded = recorded
         graph, sliding = recorded.graph, {(slot, 0) for slot in recorded.slides.slots}
-        self._program = programs.program_with(graph, recorded.scalars, sliding)
+        self._order = programs.order_with(graph, recorded.scalars, sliding)
         self._layouts = [graph.layout(slot) for slot in graph.outputs]
         self._input_layouts = [graph.layout(slot) for slot in graph.input_slots()]
 
@@ -58,7 +58,7 @@ class _Program:
                 return None
             targets = list(map(Cell, self._layouts))
             segment = Segment(recorded.graph, scalars, inputs, targets, recorded.sites)
-            session.replay(segment, self._program, self._layouts)
+            session.replay(segment, self._order, self._layouts)
             counters.cache_hits += 1
             made = iter(products.build(recorded.products, [], targets))
         return tuple(next(made) if has else None for has in recorded.has_gradient)

@@ -47,11 +47,16 @@ class _Pause:
 
 
 class CompiledFunction:
-    """With `is_pure`, the function is trusted to depend on its arguments alone."""
+    """With `is_pure`, the function is trusted to depend on its arguments alone.
+
+    With `is_implicit` the user did not ask for replay, and is not warned of its absence.
+    """
 
     _is_learning = False
 
-    def __init__(self, function: Callable[..., object], is_pure: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., object], is_pure: bool = False, is_implicit: bool = False
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._lessons = None if is_pure else Lessons()
@@ -62,7 +67,7 @@ class CompiledFunction:
         self._pauses: collections.OrderedDict[Hashable, _Pause] = collections.OrderedDict()
         self._obstacles: collections.OrderedDict[Hashable, str] = collections.OrderedDict()
         self._fruitless = 0
-        self._has_warned = False
+        self._has_warned = is_implicit
 
     def __getstate__(self) -> dict[str, object]:
         """A copy learns anew: recordings hold code, programs and the original's tensors."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from torch_weft.compiler.arguments import donated_inputs
 from torch_weft.compiler.rules.ops.random import as_signed
 from torch_weft.dispatch import rng
 from torch_weft.dispatch.tensors import DEVICE_TYPE
@@ -47,7 +48,7 @@ class Replay:
         self._counts = [f for _, f in recording.effects if isinstance(f, effects.StepCounts)]
         self._replays, self._next_recheck = 0, _FIRST_RECHECK if lessons else -1
         graph, scalars, changing = recording.graph, recording.scalars, recording.changing_slots()
-        self._backward = self._answers = self._program = None
+        self._backward = self._answers = self._order = None
         if recording.differentiable and lessons:
             self._backward = BackwardReplay(recording, lessons)
             graph = graph._replace(donated=())  # the function may have to run again as it was
@@ -55,11 +56,11 @@ class Replay:
             self._answers = AnswerCheck(recording.answers, graph, scalars, changing)
         if not (self._answers and self._answers.runs_the_step):
             varying = {(slot, len(scalars[slot]) - 1) for slot in changing}
-            self._program = programs.program_with(graph, scalars, varying)
+            self._order = programs.order_with(graph, scalars, varying)
         self._graph = graph
         self._layouts = [graph.layout(slot) for slot in graph.outputs]
         self._input_layouts = [graph.layout(slot) for slot in graph.input_slots()]
-        donated = self._program.donated_inputs if self._program else ()
+        donated = donated_inputs(graph) if self._order else ()
         self._donated_cells = {recording.inputs[index] for index in donated}
 
     @property
@@ -159,8 +160,8 @@ class Replay:
             if self._answers.runs_the_step:
                 with uninterrupted():
                     segment.store(outputs)
-        if self._program is not None:
-            session.replay(segment, self._program, self._layouts)
+        if self._order is not None:
+            session.replay(segment, self._order, self._layouts)
         return True
 
     def _supply_scalars(self, scalars: list[tuple[Scalar | None, ...]]) -> None:

@@ -42,27 +42,34 @@ def load(description: str, devices: Sequence[jax.Device]) -> Compiled | None:
         payload = content[_DIGEST_BYTES:]
         if content[:_DIGEST_BYTES] != _seal(path, payload):
             return None
-        (code, inputs, outputs), checks = pickle.loads(payload)
-        if b"lapack_" in code:
-            initialize_lapack()
-        executable = serialize_executable.deserialize_and_load(
-            code, inputs, outputs, backend=devices[0].client, execution_devices=devices
-        )
+        compiled = deserialized(payload, devices)
     except Exception:  # whatever is wrong with the entry, compiling again is right
         return None
     with contextlib.suppress(OSError):
         path.touch()  # eviction goes by time of last use
+    return compiled
+
+
+def serialized(compiled: Compiled) -> bytes:
+    return pickle.dumps((serialize_executable.serialize(compiled.executable), compiled.checks))
+
+
+def deserialized(payload: bytes, devices: Sequence[jax.Device]) -> Compiled:
+    (code, inputs, outputs), checks = pickle.loads(payload)
+    if b"lapack_" in code:
+        initialize_lapack()
+    executable = serialize_executable.deserialize_and_load(
+        code, inputs, outputs, backend=devices[0].client, execution_devices=devices
+    )
     return Compiled(executable, checks)
 
 
-def store(description: str, compiled: Compiled) -> None:
+def store(description: str, compiled: Compiled | bytes) -> None:
     directory = _directory()
     if directory is None or directory in _unusable:
         return
     try:
-        payload = pickle.dumps(
-            (serialize_executable.serialize(compiled.executable), compiled.checks)
-        )
+        payload = compiled if isinstance(compiled, bytes) else serialized(compiled)
     except (ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
         return  # it holds something of this process, such as a host callback
     if len(payload) > options.cache_megabytes << 20:

@@ -52,8 +52,8 @@ _MAX_DISTINCT_EVENTS = 1000
 _log: collections.Counter[tuple[str, str, str]] = collections.Counter()
 
 
-def note(kind: str, reason: str) -> None:
-    _log[kind, user_site(), reason] += 1
+def note(kind: str, reason: str, site: str | None = None) -> None:
+    _log[kind, site or user_site(), reason] += 1
     if len(_log) > _MAX_DISTINCT_EVENTS:
         del _log[next(iter(_log))]
 

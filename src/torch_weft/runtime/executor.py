@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import warnings
+import time
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,15 +12,15 @@ from torch_weft.graph.checker import check_graph
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import plain_functions, plain_kernels
-from torch_weft.runtime import backend, faults, launches, verification
+from torch_weft.runtime import backend, events, faults, launches, verification
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.interpreter import interpret
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
-from torch_weft.runtime.policy import History, policy
+from torch_weft.runtime.policy import History, Order, Timing, policy
 from torch_weft.runtime.program import Program, Verdict
-from torch_weft.runtime.programs import programs
+from torch_weft.runtime.programs import programs, warn_of_failure
 from torch_weft.runtime.threads import this_thread
 
 # Takes a segment's outputs, exactly once. An interrupt before it leaves the segment as it was.
@@ -33,19 +33,21 @@ def run(segment: Segment, commit: Commit) -> None:
         check_graph(segment.graph)
     with plain_kernels(), plain_functions(), jax.enable_x64(True):
         history = programs.observe(segment.graph, segment.scalars)
-        if not _is_due(history):
-            with contextlib.ExitStack() as stack:
-                hold_signals = functools.partial(stack.enter_context, uninterrupted())
-                commit(segment, _interpret(segment, hold_signals))
-            return
-        try:
-            program = programs.program(history)
-        except Warning:
-            raise
-        except Exception as error:
-            _run_around_failure(segment, history, error, commit)
+        order = history.order
+        if order is not None:
+            counters.cache_hits += order.program is not None
+        elif _is_due(history):
+            try:
+                order = programs.order(history)
+            except Warning:
+                raise
+            except Exception as error:
+                _run_around_failure(segment, history, error, commit)
+                return
+        if order is None:
+            _interpret_timed(segment, history.timing, commit)
         else:
-            _launch(segment, program, [cell.layout for cell in segment.targets], commit)
+            _run_order(segment, order, [cell.layout for cell in segment.targets], commit)
 
 
 def run_by_node(segment: Segment, commit: Commit) -> None:
@@ -54,12 +56,35 @@ def run_by_node(segment: Segment, commit: Commit) -> None:
         commit(segment, _interpret(segment))
 
 
-def run_program(
-    segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit
-) -> None:
-    """`program` is that of the segment's graph, and its outputs have `layouts`."""
+def run_order(segment: Segment, order: Order, layouts: Sequence[Layout], commit: Commit) -> None:
+    """`order` is that of the segment's graph, and its outputs have `layouts`."""
     with plain_kernels(), plain_functions(), jax.enable_x64(True):
-        _launch(segment, program, layouts, commit)
+        _run_order(segment, order, layouts, commit)
+
+
+def _run_order(segment: Segment, order: Order, layouts: Sequence[Layout], commit: Commit) -> None:
+    if order.job is not None:
+        programs.collect()
+    if order.program is None:
+        _interpret_timed(segment, order.timing, commit)
+    elif order.trials_left and order.is_on_trial:
+        launches.settle()
+        start = time.perf_counter()
+        _launch(segment, order.program, layouts, commit)
+        launches.settle()
+        order.judge(time.perf_counter() - start)
+    else:
+        _launch(segment, order.program, layouts, commit)
+
+
+def _interpret_timed(segment: Segment, timing: Timing, commit: Commit) -> None:
+    if backend.uses_torch_kernels():
+        launches.settle()  # the interpreter would wait for them, and that is not this graph's time
+    start = time.perf_counter()
+    with contextlib.ExitStack() as stack:
+        hold_signals = functools.partial(stack.enter_context, uninterrupted())
+        commit(segment, _interpret(segment, hold_signals))
+    timing.add(time.perf_counter() - start)
 
 
 def _is_due(history: History) -> bool:
@@ -114,8 +139,8 @@ def _run_around_failure(
 ) -> None:
     """Node by node, so that only what depends on the faulty node is lost."""
     history.failed_to_compile = True
+    events.note("compile", f"it failed, so the graph stays interpreted: {error}")
     outputs = _interpret(segment)
     commit(segment, outputs)
     if not any(buffer.fault for buffer in outputs):
-        message = f"weft could not compile a graph, and will interpret it: {error}"
-        warnings.warn(message, stacklevel=2)
+        warn_of_failure(error)

@@ -29,6 +29,7 @@ class Options:
     virtual_devices: int = 1
     strict: bool = False
     interpreter: str = "auto"
+    background_compiles: bool = True
     disk_cache: bool = True
     cache_dir: str = dataclasses.field(default_factory=_default_cache_dir)
     cache_megabytes: int = 1024

@@ -1,15 +1,22 @@
-"""Which graphs have earned a program. It counts and never reads a clock, so a run repeats."""
+"""Which graphs have earned a program. Only with `may_use_clock` can two runs decide otherwise."""
 
 import collections
+import functools
 import marshal
+import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
 
 from torch_weft.compiler.ir import Constants
 from torch_weft.graph.nodes import Graph
-from torch_weft.runtime import events
-from torch_weft.runtime.backend import backend
+from torch_weft.runtime import costs, events
+from torch_weft.runtime.backend import backend, uses_torch_kernels
+from torch_weft.runtime.background import Job, can_send
 from torch_weft.runtime.changes import Position, describe_scalar_change
+from torch_weft.runtime.options import options
 from torch_weft.runtime.program import Program
 from torch_weft.types import Scalar
 
@@ -21,6 +28,9 @@ _PROMOTION_WEIGHT = 512
 _BYTES_PER_WEIGHT = 64 << 10
 _COMPILES_PER_DOUBLING = 4
 _COMPILES_BEFORE_WARNING = 16
+_LONGEST_STALL = 1.0  # estimated seconds; a shorter compile is over before another process starts
+# A program is dropped if each of its first launches takes this much longer than the interpreter.
+_SLOWER, _TRIAL_LAUNCHES, _SHORTEST_TRIED = 1.25, 8, 0.01
 
 
 class RecompileWarning(UserWarning):
@@ -32,6 +42,50 @@ def _bits(value: object) -> bytes:
     return marshal.dumps(value, 2)  # type: ignore[arg-type]
 
 
+def may_use_clock() -> bool:
+    """Not among ranks: replicas stay equal only if all change over at the same step."""
+    running = backend()
+    is_wanted = options.background_compiles and options.mode == "auto"
+    is_able = running.platform.compiles_in_background and uses_torch_kernels()
+    return is_wanted and is_able and not running.placement
+
+
+@dataclass
+class Timing:
+    """Of a graph in the interpreter."""
+
+    total: float = 0.0
+    fastest: float = math.inf
+
+    def add(self, seconds: float) -> None:
+        self.total, self.fastest = self.total + seconds, min(self.fastest, seconds)
+
+
+@dataclass(eq=False)
+class Order:
+    """A program that is wanted. While there is none, the graph is interpreted."""
+
+    timing: Timing
+    program: Program | None = None
+    job: Job | None = None
+    trials_left: int = _TRIAL_LAUNCHES
+
+    @property
+    def is_on_trial(self) -> bool:
+        is_known = self.trials_left and _SHORTEST_TRIED < self.timing.fastest < math.inf
+        return bool(is_known) and may_use_clock()
+
+    def judge(self, seconds: float) -> None:
+        """One launch that keeps up ends the trial."""
+        if seconds < _SLOWER * self.timing.fastest:
+            self.trials_left = 0
+            return
+        self.trials_left -= 1
+        if not self.trials_left:
+            self.program = None
+            events.note("compile", "its program is dropped, since the interpreter is faster")
+
+
 class History:
     """What is known of one graph: how often it ran, which scalars changed, and its program."""
 
@@ -39,19 +93,25 @@ class History:
         self.graph = graph
         self.runs = 0
         self.weight = sum(1 + graph.calls[s].nbytes // _BYTES_PER_WEIGHT for s in graph.needed())
-        self.program: Program | None = None
+        self.timing = Timing()
+        self.order: Order | None = None
+        self.is_waiting = False  # it is hot and not on disk, but has yet to pay for a compile
         self.failed_to_compile = False
         self.change: str | None = None  # what made the last program stale
         self._first_scalars = scalars
         self._varying = {(s, len(scalars[s]) - 1) for s, c in enumerate(graph.calls) if c.is_random}
         self._list_fixed()
 
+    @functools.cached_property
+    def cost(self) -> float:
+        return costs.compile_seconds(self.graph)
+
     def vary(self, positions: set[Position]) -> None:
         """Make these scalars inputs from now on."""
         if not positions <= self._varying:
             self._varying |= positions
             self._list_fixed()
-            self.program = None
+            self.order, self.is_waiting = None, False
 
     def _list_fixed(self) -> None:
         self._fixed = [
@@ -68,7 +128,7 @@ class History:
             return
         first = self._first_scalars
         changed = [(s, i) for s, i in self._fixed if _bits(scalars[s][i]) != _bits(first[s][i])]
-        if self.program is not None:
+        if self.order is not None:
             self.change = describe_scalar_change(self.graph, changed, first, scalars)
         self.vary(set(changed))
 
@@ -85,14 +145,23 @@ class Policy:
         self._programs_at: collections.Counter[str] = collections.Counter()
 
     def is_hot(self, history: History) -> bool:
-        if history.program is not None or history.change is not None:
+        if history.is_waiting or history.change is not None:
             return True
         if backend().mesh:  # XLA can only choose shardings well for a whole graph
             return True
+        if history.runs >= _MIN_RUNS and history.cost == math.inf:
+            return False
         # A line that keeps compiling has shapes that keep changing: ask more of its next graph.
         demand = 1 << self._programs_at[events.user_site()] // _COMPILES_PER_DOUBLING
         runs = history.runs // demand
         return runs >= _MIN_RUNS and runs * history.weight >= _PROMOTION_WEIGHT
+
+    def is_for_background(self, history: History) -> bool:
+        return history.cost > _LONGEST_STALL and may_use_clock() and can_send(history.graph)
+
+    def has_paid(self, history: History) -> bool:
+        """Whether the graph has had as much of the processor as its compile would take."""
+        return history.timing.total * torch.get_num_threads() >= history.cost
 
     def count_program(self, change: str, was_compiled: bool) -> None:
         site = events.user_site()

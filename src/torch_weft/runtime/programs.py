@@ -3,11 +3,16 @@
 import collections
 import contextlib
 import functools
+import logging
+import math
 import os
 import sys
 import threading
 import time
+import warnings
+import weakref
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -22,13 +27,14 @@ from torch_weft.internals.cache_names import clear_traces
 from torch_weft.platforms.host_memory import release_freed_memory
 from torch_weft.runtime import disk_cache, events
 from torch_weft.runtime.backend import backend, current_target
+from torch_weft.runtime.background import Reply, background
 from torch_weft.runtime.changes import Position, describe_change
 from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.placement import place
-from torch_weft.runtime.policy import History, Scalars, policy
+from torch_weft.runtime.policy import History, Order, Scalars, policy
 from torch_weft.runtime.profiling import span
 from torch_weft.runtime.program import Program
 from torch_weft.runtime.sharding import PartitionedExecutable, Shardings
@@ -40,6 +46,13 @@ _LARGE_GRAPH_NODES = 100
 _SLOW_COMPILE_SECONDS = 3.0
 
 
+class _Awaited(NamedTuple):
+    graph: Graph
+    constants: Constants
+    target: Target
+    site: str
+
+
 class ProgramStore:
     """Graphs with a program and graphs without are evicted apart, least recently used first."""
 
@@ -49,6 +62,7 @@ class ProgramStore:
         self._candidates = Table()
         self._of_nodes = functools.lru_cache(_MAX_NODE_PROGRAMS)(self._node_program)
         self._traced_nodes = 0
+        self._awaited = weakref.WeakKeyDictionary[Order, _Awaited]()
 
     def observe(self, graph: Graph, scalars: Scalars) -> History:
         key = (graph, current_target())
@@ -64,32 +78,94 @@ class ProgramStore:
         history.observe(scalars)
         return history
 
-    def program(self, history: History) -> Program:
-        if history.program is not None:
-            counters.cache_hits += 1
-            return history.program
-        program, was_compiled = self._make(history.graph, history.constants(), current_target())
-        _refuse_if_too_large(program)
+    def order(self, history: History, is_urgent: bool = False) -> Order | None:
+        """The program of a hot graph. None if its compile is to wait."""
+        graph, target = history.graph, current_target()
+        order, was_compiled = Order(history.timing), True
+        if not policy.is_for_background(history):
+            order.program, was_compiled = self._make(graph, history.constants(), target)
+        elif not history.is_waiting and (stored := self._stored(history, target)):
+            order.program, was_compiled = stored, False
+        elif is_urgent or history.change or policy.has_paid(history):
+            order.job = background.submit(graph, history.constants(), target.default_dtype)
+            self._awaited[order] = _Awaited(graph, history.constants(), target, events.user_site())
+            _announce(len(graph.calls), history.cost)
+        else:
+            history.is_waiting = True
+            return None
+        if order.program:
+            _refuse_if_too_large(order.program)
+        self._keep(history, order, was_compiled)
+        return order
+
+    def _keep(self, history: History, order: Order, was_compiled: bool) -> None:
         with uninterrupted():
             others = [other.graph for other in self._compiled.values()]
         change = history.change or describe_change(history.graph, others)
         if was_compiled:
-            events.note("compile", change)
+            events.note("compile", change + " (in the background)" * (order.job is not None))
         policy.count_program(change, was_compiled)
-        history.program, history.change = program, None
+        history.order, history.change, history.is_waiting = order, None, False
         key = (history.graph, current_target())
         with uninterrupted():
             self._candidates.pop(key, None)
             self._compiled[key] = history
             while len(self._compiled) > options.max_programs:
                 self._compiled.popitem(last=False)
-        return program
 
-    def program_with(self, graph: Graph, scalars: Scalars, inputs: set[Position]) -> Program:
-        """A program that has these scalars as constants, but for those at `inputs`."""
+    def order_with(self, graph: Graph, scalars: Scalars, inputs: set[Position]) -> Order:
+        """Of a program that has these scalars as constants, but for those at `inputs`."""
         history = self.observe(graph, scalars)
         history.vary(inputs)
-        return self.program(history)
+        if history.order is not None:
+            counters.cache_hits += 1
+        elif options.mode == "auto" and history.cost == math.inf:
+            return Order(history.timing)
+        order = history.order or self.order(history, is_urgent=True)
+        assert order is not None
+        return order
+
+    def order_all_waiting(self) -> None:
+        with uninterrupted():
+            known = [*self._candidates.items(), *self._compiled.items()]
+        for (_, target), history in known:
+            if history.is_waiting and target is current_target():
+                self.order(history, is_urgent=True)
+
+    def collect(self) -> bool:
+        """Take in what the background has finished. True if nothing is left there."""
+        background.poll()
+        for order, awaited in list(self._awaited.items()):
+            if order.job is not None and (reply := order.job.reply) is not None:
+                self._receive(order, awaited, reply)
+        return not self._awaited
+
+    def _receive(self, order: Order, awaited: _Awaited, reply: Reply) -> None:
+        graph, constants, target, site = awaited
+        program, failure, placement = None, reply.failure, place(graph)
+        if not failure:
+            release_freed_memory()
+            try:
+                compiled = disk_cache.deserialized(reply.payload, placement.devices)
+                _refuse_if_too_large(loaded := _program_of(graph, constants, compiled))
+                program = loaded
+            except Exception as error:
+                failure = str(error)
+        with uninterrupted():
+            order.program, order.job = program, None
+            del self._awaited[order]
+        if failure:
+            events.note("compile", f"it failed, so the graph stays interpreted: {failure}", site)
+            warn_of_failure(failure)
+        else:
+            counters.compiles += 1
+            counters.compile_seconds += reply.seconds
+            disk_cache.store(_description(graph, constants, target, placement), reply.payload)
+
+    def _stored(self, history: History, target: Target) -> Program | None:
+        graph, constants, placement = history.graph, history.constants(), place(history.graph)
+        compiled = _load(_description(graph, constants, target, placement), placement)
+        return compiled and _program_of(graph, constants, compiled)
 
     def program_of_node(self, call: Call) -> Program:
         """Every scalar is an input, so that one program serves every node with this call."""
@@ -103,6 +179,7 @@ class ProgramStore:
         """Forget every graph. The programs of single nodes have no history, and stay."""
         self._compiled.clear()
         self._candidates.clear()
+        background.poll()
         policy.clear()
 
     def _node_program(self, call: Call, target: Target) -> Program:
@@ -115,13 +192,10 @@ class ProgramStore:
 
         def build(shardings: Shardings | None) -> tuple[Launcher, bool]:
             placement = place(graph, shardings)
-            facts = (target, placement.devices, shardings)
-            description = f"{format_graph(graph, constants)}\n{facts}"
-            stored = None if options.dump else disk_cache.load(description, placement.devices)
+            description = _description(graph, constants, target, placement, shardings)
+            stored = _load(description, placement)
             compiled = stored or self._compile(graph, constants, target, placement)
-            if stored:
-                counters.disk_hits += 1
-            else:
+            if not stored:
                 disk_cache.store(description, compiled)
             checks[:] = compiled.checks
             return placement.launcher(compiled.executable), not stored
@@ -164,6 +238,30 @@ class ProgramStore:
         return compiled
 
 
+def _description(
+    graph: Graph,
+    constants: Constants,
+    target: Target,
+    placement: Placement,
+    shardings: Shardings | None = None,
+) -> str:
+    return f"{format_graph(graph, constants)}\n{(target, placement.devices, shardings)}"
+
+
+def _load(description: str, placement: Placement) -> pipeline.Compiled | None:
+    stored = None if options.dump else disk_cache.load(description, placement.devices)
+    counters.disk_hits += stored is not None
+    return stored
+
+
+def _program_of(graph: Graph, constants: Constants, compiled: pipeline.Compiled) -> Program:
+    return Program(graph, ScalarInputs.among(constants), *compiled)
+
+
+def warn_of_failure(cause: object) -> None:
+    warnings.warn(f"weft could not compile a graph, and will interpret it: {cause}", stacklevel=2)
+
+
 def _refuse_if_too_large(program: Program) -> None:
     """A launch that fails for want of memory may already have consumed its donated inputs."""
     needed = program.launch_bytes
@@ -173,11 +271,22 @@ def _refuse_if_too_large(program: Program) -> None:
         raise torch.OutOfMemoryError(f"the program needs {needed} bytes; the device has {limit}")
 
 
+def _log(message: str) -> None:
+    """A terminal shows it; a program's log does if it asks for it."""
+    is_watched = sys.stderr is not None and sys.stderr.isatty()
+    logging.getLogger("torch_weft").log(logging.WARNING if is_watched else logging.INFO, message)
+
+
+def _announce(node_count: int, seconds: float) -> None:
+    if seconds >= _SLOW_COMPILE_SECONDS:
+        _log(f"weft: compiling a graph of {node_count} nodes in the background")
+
+
 @contextlib.contextmanager
 def _announced_if_slow(node_count: int) -> Iterator[None]:
     message = f"weft: compiling a graph of {node_count} nodes; later runs reuse the program"
-    timer = threading.Timer(_SLOW_COMPILE_SECONDS, print, [message], {"file": sys.stderr})
-    if sys.stderr is not None and sys.stderr.isatty():
+    timer = threading.Timer(_SLOW_COMPILE_SECONDS, _log, [message])
+    if node_count > _LARGE_GRAPH_NODES:
         timer.start()
     try:
         yield

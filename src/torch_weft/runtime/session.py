@@ -16,11 +16,12 @@ from torch_weft.graph.nodes import Call
 from torch_weft.graph.tape import Cell, Segment, Tape
 from torch_weft.runtime import backend, events, executor, faults, launches
 from torch_weft.runtime.buffers import Buffer
+from torch_weft.runtime.drift import Drift
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
+from torch_weft.runtime.policy import Order
 from torch_weft.runtime.profiling import new_nodes, span
-from torch_weft.runtime.program import Program
 from torch_weft.runtime.threads import Issuer, Site, in_optimizer_step, this_thread
 from torch_weft.types import Scalar
 
@@ -77,7 +78,7 @@ class Session:
         self._issuer = Issuer()  # the thread that recorded last
         self._turns = {0: self._issuer}  # who recorded, from each slot on
         self._direct_bytes_left = _DIRECT_BYTES
-        self._loops = LoopCutter()
+        self._loops, self._drift = LoopCutter(), Drift()
 
     def before_operator(self) -> bool:
         """For a thread with no allowance. True if the operator is to run at once."""
@@ -110,13 +111,23 @@ class Session:
 
     # Direct execution
 
-    def go_direct(self) -> bool:
-        """A new signature means a new graph, which is not worth recording. True if it is run."""
+    def runs_at_once(self, call: Call | None) -> bool:
+        """For a call that is fleeting, or new (None): a new graph is not worth recording."""
         if self._mode is Mode.RECORDING and backend.uses_torch_kernels():
-            self.cut("an operator met new shapes or arguments")
-            self._enter(Mode.DIRECT)
-        self._direct_bytes_left = _DIRECT_BYTES
+            if self._drift.runs_apart(call, len(self.tape.nodes)):
+                with uninterrupted():
+                    self.tape.drop_last_reads()
+                self.cut("an operator's shapes keep changing")
+                return True
+            if call is None:
+                self.cut("an operator met new shapes or arguments")
+                self._enter(Mode.DIRECT)
+                self._direct_bytes_left = _DIRECT_BYTES
         return self._mode in _AT_ONCE
+
+    def ran_new_call(self, call: Call) -> None:
+        self._direct_bytes_left = _DIRECT_BYTES
+        self._drift.note_new(call, ran_apart=self._mode is Mode.RECORDING)
 
     def leave_to_vendor(self, op: object) -> bool:
         """Cut, so that ATen can run `op` between two programs. False where it may not."""
@@ -130,6 +141,7 @@ class Session:
     def ran_directly(self, call: Call) -> None:
         counters.ops += 1
         counters.interpreted_ops += 1
+        self._drift.count(1)
         self._direct_bytes_left -= _DIRECT_BYTES_PER_OPERATOR + call.nbytes
         if self._direct_bytes_left <= 0:
             self._direct_bytes_left = _DIRECT_BYTES
@@ -238,9 +250,9 @@ class Session:
     def tape_length(self) -> int:
         return len(self.tape.nodes)
 
-    def replay(self, segment: Segment, program: Program, layouts: Sequence[Layout]) -> None:
+    def replay(self, segment: Segment, order: Order, layouts: Sequence[Layout]) -> None:
         """Run a segment of an earlier tape, whose outputs have `layouts`. Cut first."""
-        executor.run_program(segment, program, layouts, self._commit)
+        executor.run_order(segment, order, layouts, self._commit)
 
     # Cuts
 
@@ -270,6 +282,7 @@ class Session:
         with self.lock:
             if not self.is_capturing:
                 self.cut(reason)
+                self._drift.end_turn()
 
     def compute(self, cells: Sequence[Cell]) -> None:
         """Bring these cells' values into being for the host, and raise this thread's errors."""
@@ -278,6 +291,7 @@ class Session:
         must_cut = self._mode not in _CUT_BY_COUNT or self.tape.sites
         if must_cut or any(cell.is_pending for cell in cells):
             self.cut("a value was read on the host")
+        self._drift.end_turn()
         launches.settle_for([cell.buffer for cell in cells])
         faults.raise_unreported()
 
@@ -307,6 +321,7 @@ class Session:
     def _start_tape(self) -> None:
         """Drop the current tape, whose results the cells must hold by now."""
         self.tape.release()
+        self._drift.count(len(self.tape.nodes))
         self.tape, self._turns = Tape(new_nodes()), {0: self._issuer}
         self._enter(_resting_mode(), self._loops.start_tape())
 
@@ -336,7 +351,7 @@ class Session:
         """Finish all work, and forget the loops seen so far."""
         with self.lock:
             self.synchronize()
-            self._loops = LoopCutter()
+            self._loops, self._drift = LoopCutter(), Drift()
             self._start_tape()
 
     def _after_fork(self) -> None:

@@ -59,7 +59,7 @@ class Cpu(Platform):
         convolution.depthwise_gradients,
         convolution.grouped_gradients,
     )
-    is_host = has_vendor_calls = True
+    is_host = has_vendor_calls = compiles_in_background = True
     pairs_collectives_by_order = not GLOO_PAIRS_BY_ID
 
     def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
