@@ -3,6 +3,7 @@ import os
 
 # Set before the import, and inherited by the processes that tests start.
 os.environ["WEFT_DISK_CACHE"] = "0"
+os.environ["WEFT_BACKGROUND_COMPILES"] = "0"  # so that a test can count its programs
 os.environ["WEFT_CHECK_GRAPHS"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # each core has its worker, so more threads only spin
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -54,7 +54,8 @@ def run_examples(page, directory, kind=""):
     script = "\n".join([*examples_in(page, kind), "print('reached the end')"])
     (directory / "examples.py").write_text(script)
     source = "import os, runpy, sys; os.chdir(sys.argv[1]); runpy.run_path('examples.py')"
-    assert run_python(source, directory).stdout.endswith("reached the end\n")
+    output = run_python(source, directory, WEFT_BACKGROUND_COMPILES="1").stdout
+    assert output.endswith("reached the end\n")
 
 
 def run_python(source, *arguments, timeout=300, check=True, **environment):

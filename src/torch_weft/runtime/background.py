@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
@@ -120,6 +120,10 @@ class _Batch:
             self.process.stdin.close()
 
 
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _next_reply(file: IO[bytes]) -> Reply | None:
     try:
         return pickle.load(file)
@@ -154,6 +158,19 @@ class Background:
             except OSError as error:
                 for job in jobs:
                     job.reply = Reply(failure=f"the compiler's process did not start: {error}")
+
+    @contextlib.contextmanager
+    def leaving_a_core(self) -> Iterator[None]:
+        """Around PyTorch's kernels. If one of their threads shares a core, all wait for it."""
+        threads = torch.get_num_threads()
+        if self._batch is None or threads == 1 or threads < _usable_cores():
+            yield
+            return
+        try:
+            torch.set_num_threads(threads - 1)
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def stop(self) -> None:
         batch, self._batch = self._batch, None

@@ -19,6 +19,8 @@ from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.options import options
 from torch_weft.runtime.placement import place
 
+_NICENESS = 5  # XLA's threads are to take the cores that the program leaves
+
 
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
@@ -40,6 +42,7 @@ def _compile(request: Request) -> Reply:
 
 
 def main() -> None:
+    os.nice(_NICENESS)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(OSError):  # if memory runs out, Linux is to end this process first
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -5,8 +5,8 @@ import math
 
 from torch_weft.graph.nodes import Builtin, Call, Graph
 
-# Of one core, as measured on the benchmark's models. They are within a factor of three of this.
-_SECONDS_PER_NODE = 0.004
+# Of one core. The benchmark's models are within a factor of two of this.
+_SECONDS_PER_NODE = 0.008
 _TINY_BYTES = 64 << 10
 _LONGEST_CHAIN_OF_WRITES = 128
 

@@ -13,6 +13,7 @@ from torch_weft.graph.layout import Layout
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import plain_functions, plain_kernels
 from torch_weft.runtime import backend, events, faults, launches, verification
+from torch_weft.runtime.background import background
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.interpreter import interpret
 from torch_weft.runtime.interrupts import uninterrupted
@@ -81,7 +82,7 @@ def _interpret_timed(segment: Segment, timing: Timing, commit: Commit) -> None:
     if backend.uses_torch_kernels():
         launches.settle()  # the interpreter would wait for them, and that is not this graph's time
     start = time.perf_counter()
-    with contextlib.ExitStack() as stack:
+    with background.leaving_a_core(), contextlib.ExitStack() as stack:
         hold_signals = functools.partial(stack.enter_context, uninterrupted())
         commit(segment, _interpret(segment, hold_signals))
     timing.add(time.perf_counter() - start)

@@ -29,14 +29,16 @@ class Program:
         return donated_inputs(self.graph)
 
     @functools.cached_property
+    def _usage(self) -> Any:
+        return self.executable.memory_analysis()
+
+    @functools.cached_property
     def scratch_bytes(self) -> int:
-        usage = self.executable.memory_analysis()
-        return usage.temp_size_in_bytes if usage else 0
+        return self._usage.temp_size_in_bytes if self._usage else 0
 
     @functools.cached_property
     def launch_bytes(self) -> int:
         """What a launch allocates: scratch memory, and the results that replace no input."""
-        usage = self.executable.memory_analysis()
-        if usage is None:
+        if (usage := self._usage) is None:
             return 0
         return self.scratch_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes

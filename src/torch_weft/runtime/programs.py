@@ -12,7 +12,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -31,6 +31,7 @@ from torch_weft.runtime.background import Reply, background
 from torch_weft.runtime.changes import Position, describe_change
 from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.interrupts import uninterrupted
+from torch_weft.runtime.loading import Loader
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.placement import place
@@ -46,11 +47,13 @@ _LARGE_GRAPH_NODES = 100
 _SLOW_COMPILE_SECONDS = 3.0
 
 
-class _Awaited(NamedTuple):
+@dataclass
+class _Awaited:
     graph: Graph
     constants: Constants
     target: Target
     site: str
+    loader: Loader | None = None
 
 
 class ProgramStore:
@@ -141,26 +144,27 @@ class ProgramStore:
         return not self._awaited
 
     def _receive(self, order: Order, awaited: _Awaited, reply: Reply) -> None:
-        graph, constants, target, site = awaited
-        program, failure, placement = None, reply.failure, place(graph)
-        if not failure:
+        graph, constants, loader = awaited.graph, awaited.constants, awaited.loader
+        if loader is None and not reply.failure:
             release_freed_memory()
-            try:
-                compiled = disk_cache.deserialized(reply.payload, placement.devices)
-                _refuse_if_too_large(loaded := _program_of(graph, constants, compiled))
-                program = loaded
-            except Exception as error:
-                failure = str(error)
+            with uninterrupted():
+                awaited.loader = Loader(lambda: _received(graph, constants, reply.payload))
+                awaited.loader.start()
+            return
+        if loader is not None and loader.is_alive():
+            return
         with uninterrupted():
-            order.program, order.job = program, None
+            order.program, order.job = loader.program if loader else None, None
             del self._awaited[order]
-        if failure:
-            events.note("compile", f"it failed, so the graph stays interpreted: {failure}", site)
+        if failure := loader.failure if loader else reply.failure:
+            reason = f"it failed, so the graph stays interpreted: {failure}"
+            events.note("compile", reason, awaited.site)
             warn_of_failure(failure)
         else:
             counters.compiles += 1
             counters.compile_seconds += reply.seconds
-            disk_cache.store(_description(graph, constants, target, placement), reply.payload)
+            description = _description(graph, constants, awaited.target, place(graph))
+            disk_cache.store(description, reply.payload)
 
     def _stored(self, history: History, target: Target) -> Program | None:
         graph, constants, placement = history.graph, history.constants(), place(history.graph)
@@ -256,6 +260,12 @@ def _load(description: str, placement: Placement) -> pipeline.Compiled | None:
 
 def _program_of(graph: Graph, constants: Constants, compiled: pipeline.Compiled) -> Program:
     return Program(graph, ScalarInputs.among(constants), *compiled)
+
+
+def _received(graph: Graph, constants: Constants, payload: bytes) -> Program:
+    program = _program_of(graph, constants, disk_cache.deserialized(payload, place(graph).devices))
+    _refuse_if_too_large(program)
+    return program
 
 
 def warn_of_failure(cause: object) -> None:
