@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,11 @@ from typing import Any
 from benchmarks.engines import ENGINES
 from benchmarks.measure import READY
 from benchmarks.published import PUBLISHED
+from benchmarks.starts import DEEP, FIRST_SECONDS
 from benchmarks.workloads import NAMES
 
 Figures = dict[str, Any]
-SECTIONS = ("hot", "memory", "cold", "decode", "host", "compile")
+SECTIONS = ("hot", "memory", "start", "cold", "decode", "host", "compile")
 WINDOWS_PER_ROUND = 3
 # Without bfloat16 instructions ATen loses such a row five times over, which must not carry a mean.
 LARGEST_COUNTED_GAIN = 2.0
@@ -37,6 +39,24 @@ class Process(subprocess.Popen[str]):
         if self.returncode:
             sys.exit(f"{self.args} failed")
         return json.loads(output.splitlines()[-1])
+
+    def figures_with_family_memory(self) -> Figures:
+        """With the sampled peak of its resident set and its children's together."""
+        import psutil
+
+        root, peaks, has_ended = psutil.Process(self.pid), [0], threading.Event()
+
+        def sample() -> None:
+            while not has_ended.wait(0.1):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    family = [root, *root.children()]
+                    peaks.append(sum(member.memory_info().rss for member in family))
+
+        threading.Thread(target=sample, daemon=True).start()
+        try:
+            return self.figures() | {"memory": max(peaks)}
+        finally:
+            has_ended.set()
 
 
 class Runner:
@@ -60,6 +80,10 @@ class Runner:
     def once(self, kind: str, workload: str, engine: str, cache: str | None = None) -> Figures:
         with self._started(kind, workload, engine, cache) as process:
             return process.figures()
+
+    def start(self, workload: str, engine: str) -> Figures:
+        with self._started("start", workload, engine) as process:
+            return process.figures_with_family_memory()
 
     def ceiling(self, workload: str) -> Figures:
         """The least time for a step, with ATen's products or XLA's, whichever are faster."""
@@ -204,10 +228,23 @@ def memory(runner: Runner, _: argparse.Namespace) -> None:
     print_ratios("Peak memory, MB (over eager's)", results, "memory", 1e6)
 
 
+def start(runner: Runner, arguments: argparse.Namespace) -> None:
+    results = {}
+    for name in [name for name in arguments.workloads if name in PUBLISHED] + [DEEP]:
+        results[name] = {engine: runner.start(name, engine) for engine in ("eager", "weft")}
+        check_results(name, results[name], _tolerance(name, runner.gpu))
+    print_ratios("Longest step, ms (time over eager's)", results, "longest", 1e-3)
+    print_ratios(f"Steps in the first {FIRST_SECONDS} s (over eager's)", results, "steps", 1)
+    print_ratios(
+        "Peak memory with the compiler's process, MB (over eager's)", results, "memory", 1e6
+    )
+
+
 def cold(runner: Runner, _: argparse.Namespace) -> None:
     results = {
         "60 ragged batches": runner.compare("ragged", "layer", ["eager", "weft"], 2e-2),
         "generate(), 64 tokens": runner.compare("decode", "growing", ["eager", "weft"], 0),
+        "a loop over elements": runner.compare("elements", "all", ["eager", "weft"], 0),
     }
     print_ratios("From a cold start, ms (time over eager's)", results, "total", 1e-3)
 
@@ -217,6 +254,12 @@ def decode(runner: Runner, _: argparse.Namespace) -> None:
         "static cache": runner.compare("decode", "static", ["eager", "weft", "weft-compile"], 0)
     }
     print_ratios("Median token, ms (speed over eager)", results, "step", 1e-3, invert=True)
+    results = {
+        f"{cache} cache": runner.compare("generate", cache, ["eager", "weft"], 0)
+        for cache in ("growing", "static")
+    }
+    print_ratios("Five first calls of generate(), ms (time over eager's)", results, "total", 1e-3)
+    print_ratios("A later call, ms (speed over eager)", results, "step", 1e-3, invert=True)
 
 
 def host(runner: Runner, _: argparse.Namespace) -> None:
@@ -256,7 +299,9 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="also draw the hot speeds in this SVG file")
     arguments = parser.parse_args()
     runner = Runner(arguments.gpu, arguments.rounds)
-    for name, section in zip(SECTIONS, (hot, memory, cold, decode, host, compile_), strict=True):
+    for name, section in zip(
+        SECTIONS, (hot, memory, start, cold, decode, host, compile_), strict=True
+    ):
         if name in arguments.sections:
             section(runner, arguments)
 

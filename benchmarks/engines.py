@@ -1,6 +1,8 @@
 """The engines under comparison, and each workload as a loop on one of them."""
 
 import itertools
+import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ from benchmarks import workloads
 from benchmarks.published import PUBLISHED, Inference
 
 ENGINES = ("eager", "inductor", "weft", "weft-compile", "weft-dynamo")
+WARM_UP_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,11 @@ class Engine:
         if self.device != "cpu":
             getattr(torch, self.device).synchronize()
 
+    def finish_compiles(self) -> None:
+        """The other engines compile in the foreground."""
+        if self.is_weft:
+            sys.modules["torch_weft"].wait_for_compiles()
+
     def compile_model(self, function: Any) -> Any:
         """For the engines that capture the forward pass and derive the backward one."""
         if self.name == "inductor":
@@ -50,6 +58,26 @@ class Engine:
         import torch_weft
 
         return torch_weft.compile(function)
+
+
+def seconds_for(work: Callable[[], Any], engine: Engine, repeats: int = 1) -> float:
+    """Per repeat, up to the moment when the device has finished."""
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    engine.wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def warm_up(step: Callable[[], Any], engine: Engine, steps: int = WARM_UP_STEPS) -> float:
+    """The first step's time. The last steps run compiled, so a check of results covers them."""
+    first = seconds_for(step, engine)
+    for done in range(2, steps + 1):
+        step()
+        if done == steps // 2:
+            engine.finish_compiles()
+    engine.wait()
+    return first
 
 
 @dataclass

@@ -17,22 +17,20 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import workloads
-from benchmarks.engines import Engine, loop_of, make_job, make_loop, training_loop
+from benchmarks import starts, workloads
+from benchmarks.engines import (
+    Engine,
+    loop_of,
+    make_job,
+    make_loop,
+    seconds_for,
+    training_loop,
+    warm_up,
+)
 
-WARM_UP_STEPS = 12
 WINDOW_SECONDS = 0.25
 READY = "ready"
 Figures = dict[str, Any]
-
-
-def seconds_for(work: Callable[[], Any], engine: Engine, repeats: int = 1) -> float:
-    """Per repeat, up to the moment when the device has finished."""
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    engine.wait()
-    return (time.perf_counter() - start) / repeats
 
 
 def _weft_metrics() -> Any:
@@ -50,8 +48,7 @@ def _peak_bytes(engine: Engine) -> int:
 def hot(name: str, engine: Engine) -> Figures:
     """After the warm-up, times one window for each line of standard input."""
     loop = make_loop(name, engine)
-    first = seconds_for(loop.step, engine)
-    seconds_for(loop.step, engine, WARM_UP_STEPS - 1)
+    first = warm_up(loop.step, engine)
     result = loop.result()
     compiles = _weft_metrics().compiles if engine.is_weft else 0
     repeats = max(2, round(WINDOW_SECONDS / seconds_for(loop.step, engine, 2)))
@@ -109,7 +106,7 @@ def large_optimizer(_: str, engine: Engine) -> Figures:
     model = nn.Sequential(*itertools.chain(*layers))
     inputs, labels = torch.randn(64, 2048), torch.randint(2048, (64,))
     loop = training_loop(workloads.Training(model, inputs, labels, batch=8), engine)
-    seconds_for(loop.step, engine, WARM_UP_STEPS)
+    warm_up(loop.step, engine)
     return {"result": loop.result(), "memory": _peak_bytes(engine)}
 
 
@@ -170,6 +167,7 @@ def decode(cache: str, engine: Engine) -> Figures:
         token = advance(token)
         tokens.append(int(token))
 
+    warm_up(step, engine)
     return {
         "step": statistics.median(seconds_for(step, engine) for _ in range(count)),
         "result": tokens,
@@ -223,7 +221,7 @@ def compile_time(layers: str, engine: Engine) -> Figures:
     job = workloads.gpt(large=False, layers=int(layers))
     job.batch = 1
     loop = training_loop(job, engine)
-    seconds_for(loop.step, engine, 8)
+    warm_up(loop.step, engine)
     metrics = _weft_metrics()
     counts = {"compiles": metrics.compiles, "disk_hits": metrics.disk_hits}
     return {"seconds": metrics.compile_seconds, "result": loop.result(), **counts}
@@ -240,6 +238,9 @@ KINDS = {
         decode,
         host_costs,
         compile_time,
+        starts.start,
+        starts.generate,
+        starts.elements,
     )
 }
 

@@ -39,7 +39,7 @@ def _build(
     return FirstOutput(getattr(transformers, f"AutoModel{task}").from_config(config, dtype=dtype))
 
 
-def _llama(layers: int, dtype: torch.dtype = torch.float32) -> nn.Module:
+def llama(layers: int, dtype: torch.dtype = torch.float32) -> nn.Module:
     """The shapes of SmolLM2-135M."""
     return _build(
         "ForCausalLM",
@@ -84,7 +84,7 @@ def convnext(large: bool) -> Inference:
 
 def llama_bfloat16(large: bool) -> Inference:
     batch, count = _rows(1, large)
-    return Inference(_llama(12, torch.bfloat16), torch.randint(49152, (count, 256)), batch)
+    return Inference(llama(12, torch.bfloat16), torch.randint(49152, (count, 256)), batch)
 
 
 def minilm_training(large: bool) -> Training:
@@ -104,7 +104,7 @@ def minilm_training(large: bool) -> Training:
 def llama_training(large: bool) -> Training:
     batch, count = _rows(2, large)
     tokens, labels = torch.randint(49152, (2, count, 256))
-    return Training(_llama(4), tokens, labels, batch)
+    return Training(llama(4), tokens, labels, batch)
 
 
 def mobilenet_training(large: bool) -> Training:

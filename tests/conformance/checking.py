@@ -74,13 +74,13 @@ def _brief(value):
 @contextlib.contextmanager
 def _set_up(suite, result):
     limit = 0 if suite.as_if_large else inference.MAX_PROBE_ELEMENTS
-    go_direct = (lambda: False) if suite.always_records else session.go_direct
+    runs_at_once = (lambda call: False) if suite.always_records else session.runs_at_once
     forget_everything()
     with (
         warnings.catch_warnings(action="ignore"),
         torch_weft.configure(strict=False, **suite.options),
         mock.patch.object(inference, "MAX_PROBE_ELEMENTS", limit),
-        mock.patch.object(session, "go_direct", go_direct),
+        mock.patch.object(session, "runs_at_once", runs_at_once),
         noting_rules() as reached,
     ):
         warnings.filterwarnings("error", "weft could not compile")

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ import torch_weft
 from tests.distributed import gpt
 from tests.distributed.jobs import can_replay_collectives, run_checks
 from tests.helpers import assert_same
+from torch_weft.runtime import policy
+from torch_weft.runtime.programs import programs
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -41,6 +44,18 @@ def check_ddp():
     train(model, gpt.new_optimizer(model))
     gpt.assert_trained(model.parameters())
     assert not torch_weft.metrics().fallbacks
+
+
+def check_ranks_that_get_their_programs_at_different_steps():
+    model = DistributedDataParallel(gpt.new_model().to("weft"))
+    programs.clear()
+    with (
+        torch_weft.configure(background_compiles=True),
+        mock.patch.multiple(policy, _MIN_RUNS=1 + RANK, _PROMOTION_WEIGHT=0),
+    ):
+        train(model, gpt.new_optimizer(model))
+    gpt.assert_trained(model.parameters())
+    assert "in the background" not in str(torch_weft.explain())
 
 
 def check_ddp_in_a_compiled_step():

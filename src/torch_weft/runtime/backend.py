@@ -1,5 +1,6 @@
 """The PJRT device. It starts at first use, so that importing the package claims no hardware."""
 
+import ctypes
 import dataclasses
 import functools
 import os
@@ -121,7 +122,10 @@ def refuse_bad_fork() -> None:
 
 def _after_fork() -> None:
     global _backend, _in_bad_fork
-    _in_bad_fork = _in_bad_fork or _backend is not None
+    if _backend is not None:
+        _in_bad_fork = True
+        # Freeing the client at exit would wait for ever for threads that only the parent has.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_backend.device.client))
     _backend = None
 
 

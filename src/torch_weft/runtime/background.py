@@ -16,7 +16,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 
@@ -68,7 +68,7 @@ def _operator(name: str, overload: str) -> OpOverload:
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> tuple[object, ...]:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, OpOverload):
             return _operator, tuple(value.__name__.split("."))
         return (layout_for, value.key) if type(value) is Layout else NotImplemented
