@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance fuzz chains soak test-models test-matrix test-install
+.PHONY: demo test lint bench conformance fuzz chains soak test-models test-matrix test-install test-targets gpu-check
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -49,3 +49,19 @@ test-matrix: $(VENV)/installed
 
 test-install:
 	.ci/install $(ARGS)
+
+# XLA's GPU compiler takes 5 GB, so it has an environment of its own.
+TARGETS_VENV := .venv-targets
+
+$(TARGETS_VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(TARGETS_VENV)
+	$(TARGETS_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev,cuda]'
+	touch $@
+
+test-targets: $(TARGETS_VENV)/installed
+	JAX_PLATFORMS=cpu $(TARGETS_VENV)/bin/pytest -q -n auto --slow tests/targets
+	JAX_PLATFORMS=cpu $(TARGETS_VENV)/bin/python -m tests.targets $(ARGS)
+
+# Installs nothing: it is for a machine that has its own PyTorch and JAX, and may be offline.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) -m tests.gpu_check $(ARGS)

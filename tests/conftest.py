@@ -13,6 +13,8 @@ import torch
 
 import torch_weft
 from tests.helpers import MODES, forget_everything
+from torch_weft.platforms import CPU
+from torch_weft.runtime.backend import backend
 
 gc.set_threshold(20_000)  # PyTorch's test samples make every full collection slow
 
@@ -48,3 +50,10 @@ def mode(request):
     """Each of the ways in which an operator can run, with no fallback."""
     with torch_weft.configure(strict=True, **MODES[request.param]):
         yield request.param
+
+
+@pytest.fixture
+def cpu_platform():
+    """For a test that reads the program that is made for the CPU."""
+    if backend().platform is not CPU:
+        pytest.skip("it is about the CPU's program")

@@ -13,7 +13,7 @@ from torch_weft.platforms import PLATFORMS
 
 # Each may import the ones before it. `compat` is written on the public names, as a user's code is.
 LAYERS = ["types", "internals", "graph", "compiler", "platforms", "runtime", "dispatch", "device"]
-LAYERS += ["patches", "exporting", "replay", "distributed"]
+LAYERS += ["patches", "exporting", "replay", "dry", "distributed"]
 PACKAGE = ROOT / "src" / "torch_weft"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

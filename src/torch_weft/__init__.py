@@ -23,6 +23,8 @@ from torch_weft.capture.export_format import ExportedModel, ExportError, load_ex
 from torch_weft.dispatch.call_jax import call_jax
 from torch_weft.dispatch.fallback import FallbackError
 from torch_weft.distributed import process_group as _process_group
+from torch_weft.dry.report import DryRun
+from torch_weft.dry.targets import dry_run
 from torch_weft.exporting.exporter import export
 from torch_weft.registration import register as _register
 from torch_weft.replay import dynamo as _dynamo
@@ -34,6 +36,7 @@ from torch_weft.runtime.verification import VerificationError
 
 __version__ = "0.1.0"
 __all__ = [
+    "DryRun",
     "ExportError",
     "ExportedModel",
     "FallbackError",
@@ -46,6 +49,7 @@ __all__ = [
     "compile",
     "configure",
     "draw_graph",
+    "dry_run",
     "explain",
     "export",
     "hlo",

@@ -20,6 +20,7 @@ from torch_weft.compiler.tuning.channels_last import channels_last
 from torch_weft.compiler.tuning.cross_entropy_gradient import cross_entropy_gradient
 from torch_weft.compiler.tuning.joined_products import joined_products
 from torch_weft.compiler.tuning.narrow_products import narrow_products
+from torch_weft.compiler.tuning.paired_products import paired_products
 from torch_weft.compiler.tuning.stored_chains import stored_chains
 from torch_weft.compiler.tuning.stored_images import stored_images
 from torch_weft.compiler.tuning.streamed_weights import streamed_weights
@@ -469,5 +470,36 @@ after
   %4: float32[4] = exp(%3)
   %5: float32[4] = keep_nan(%3, %4)
   return %2, %5
+""",
+    )
+
+
+def test_paired_products():
+    def gradients(logits, weight, x):
+        grad = logits.exp()
+        return grad.T @ x, grad @ weight
+
+    assert_expected_inline(
+        around(paired_products, gradients, (8, 8), (8, 2), (8, 2)),
+        """\
+before
+  %0: float32[8, 8] = input()
+  %1: float32[8, 2] = input()
+  %2: float32[8, 2] = input()
+  %3: float32[8, 8] = aten.exp.default(%0)
+  %4: float32[8, 8]:[1, 8] = read_view(%3, 0, Window(grid=(8, 8), sizes=(8, 8), steps=(1, 1), dims=(1, 0)))
+  %5: float32[8, 2] = aten.mm.default(%4, %1)
+  %6: float32[8, 2] = aten.mm.default(%3, %2)
+  return %5, %6
+after
+  %0: float32[8, 8] = input()
+  %1: float32[8, 2] = input()
+  %2: float32[8, 2] = input()
+  %3: float32[8, 8] = aten.exp.default(%0)
+  %4: float32[8, 8]:[1, 8] = read_view(%3, 0, Window(grid=(8, 8), sizes=(8, 8), steps=(1, 1), dims=(1, 0)))
+  %5: float32[8, 2] = aten.mm.default(%4, %1)
+  %6: float32[8, 2] = aten.mm.default(%3, %2)
+  %7: float32[8, 2], %8: float32[8, 2] = store(%5, %6)
+  return %7, %8
 """,
     )

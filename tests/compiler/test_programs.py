@@ -14,6 +14,8 @@ from tests.ops.gradients import assert_cases_match_cpu
 from torch_weft.compiler.tuning import transposed_products
 from torch_weft.runtime.programs import programs
 
+of_the_cpu = pytest.mark.usefixtures("cpu_platform")
+
 TEMPTATIONS = {
     "a small guard after a difference": lambda x, y: (1 - x + 1e-8).log(),
     "the same from a constant tensor": lambda x, y: torch.ones_like(x) - x + 1e-8,
@@ -51,6 +53,7 @@ def test_a_long_sum_does_not_change_what_it_adds_up(compiled):
     assert_all_match_cpu(cases | {"pdist": (lambda x: torch.pdist(x, math.inf), rows)})
 
 
+@of_the_cpu
 def test_an_opaque_output_costs_no_kernel(compiled):
     state = torch.ones(64).to("weft")
     results = [state := (state + 1).tanh() for _ in range(8)]
@@ -58,6 +61,7 @@ def test_an_opaque_output_costs_no_kernel(compiled):
 
 
 @pytest.mark.parametrize("keeps_a_term", [False, True])
+@of_the_cpu
 def test_weight_gradients_of_a_loop_become_one_product(keeps_a_term, compiled):
     def program(device):
         torch.manual_seed(0)
@@ -71,6 +75,7 @@ def test_weight_gradients_of_a_loop_become_one_product(keeps_a_term, compiled):
     assert_same(results, program("cpu"))
 
 
+@of_the_cpu
 def test_a_recurrence_is_not_recomputed_in_every_kernel(compiled):
     def multiplications(steps):
         state, gate = torch.ones(4, 4).to("weft"), torch.ones(4, 4).to("weft")
@@ -80,6 +85,7 @@ def test_a_recurrence_is_not_recomputed_in_every_kernel(compiled):
     assert multiplications(24) <= 5 * multiplications(6)
 
 
+@of_the_cpu
 def test_images_keep_their_channels_last_between_convolutions(compiled):
     def block(x, weight, gain):
         y = F.batch_norm(F.conv2d(x, weight, padding=1), None, None, training=True)
@@ -119,6 +125,7 @@ def test_the_gradient_of_cross_entropy_sums_over_no_classes(compiled):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(3, 7), (7, 3)])
+@of_the_cpu
 def test_product_with_a_transposed_left_factor(rows, columns, compiled, monkeypatch):
     monkeypatch.setattr(transposed_products, "_LARGE_PRODUCT", 0)
     left, right = torch.randn(5, rows), torch.randn(5, columns)
@@ -126,6 +133,7 @@ def test_product_with_a_transposed_left_factor(rows, columns, compiled, monkeypa
     assert_matches_cpu(lambda device: left.to(device).T @ right.to(device))
 
 
+@of_the_cpu
 def test_a_weight_is_updated_without_a_copy(compiled):
     weight, x = torch.randn(24, 40), torch.randn(8, 24)
 

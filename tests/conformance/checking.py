@@ -55,19 +55,19 @@ def check_entry(suite_name, entry, samples=None):
         seed(0)
     with _set_up(suite, result):
         cases = suite.cases(info)
-        chosen, result.available = _choose(cases, result.limit), len(cases)
+        chosen, result.available = choose(cases, result.limit), len(cases)
         result.samples, result.status = len(chosen), "passed" if chosen else "empty"
         if failure := _first_failure(info, chosen):
             index, case, error = failure
             result.status = "failed"
-            result.error = f"{type(error).__name__}: {_brief(error)} | sample {index}: "
-            result.error += _brief(getattr(case.sample, "summary", lambda: case.sample)())
+            result.error = f"{type(error).__name__}: {brief(error)} | sample {index}: "
+            result.error += brief(getattr(case.sample, "summary", lambda: case.sample)())
             result.trace = "".join(traceback.format_exception(error, limit=-12))
     result.seconds = round(time.process_time() - start, 3)
     return result
 
 
-def _brief(value):
+def brief(value):
     return " ".join(str(value).split())[:320]
 
 
@@ -96,7 +96,7 @@ def _drain():
             return torch_weft.synchronize()
 
 
-def _choose(cases, limit):
+def choose(cases, limit):
     """Up to `limit` (index, case, the CPU's answer): a fixed draw from those the CPU accepts."""
     order = list(enumerate(cases))
     random.Random(0).shuffle(order)
@@ -142,7 +142,7 @@ def _on_device(cases):
 
 
 def _check_raises(case, expected):
-    wanted = f"the CPU raises {type(expected).__name__}: {_brief(expected)[:120]}"
+    wanted = f"the CPU raises {type(expected).__name__}: {brief(expected)[:120]}"
     try:
         _on_device([case])
     except Exception as error:

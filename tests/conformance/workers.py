@@ -14,23 +14,23 @@ _SECONDS_PER_ENTRY = 3600
 _ENTRIES_PER_PROCESS = 400  # XLA keeps some memory for each program that it has compiled
 
 
-def _serve(connection):
+def _serve(connection, check):
     gc.freeze()  # or each collection would walk the whole database
     while job := connection.recv():
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_ENTRY)
         signal.alarm(_SECONDS_PER_ENTRY)
         try:
-            connection.send(check_entry(*job))
+            connection.send(check(*job))
         except Exception as error:
             message = f"outside any sample: {error!r}"[:400]
             connection.send(Result(*job[:2], "failed", message, traceback.format_exc()))
 
 
 class _Worker:
-    def __init__(self):
+    def __init__(self, check):
         self.connection, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
-        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs, check), daemon=True)
         self.process.start()
         theirs.close()
         self.job, self.served = None, 0
@@ -51,12 +51,12 @@ class _Worker:
         self.process.join()
 
 
-def run_jobs(jobs, processes):
+def run_jobs(jobs, processes, check=check_entry):
     """Yields a result for each (suite, entry, samples). This process must not have used XLA."""
     waiting, busy = collections.deque(jobs), {}
     while waiting or busy:
         while waiting and len(busy) < processes:
-            worker = _Worker()
+            worker = _Worker(check)
             worker.give(waiting.popleft())
             busy[worker.connection] = worker
         for connection in multiprocessing.connection.wait(busy):

@@ -37,7 +37,7 @@ def test_masks_and_shared_heads(mode):
     assert_cases_match_cpu([(function, query, key, value) for function in functions])
 
 
-def test_long_causal_attention_skips_the_masked_blocks(compiled):
+def test_long_causal_attention_skips_the_masked_blocks(compiled, cpu_platform):
     query, (key, value) = torch.randn(1, 2, 259, 4), torch.randn(2, 1, 1, 259, 4)
     causal = partial(sdpa, is_causal=True, enable_gqa=True)
     assert "259x259" not in torch_weft.hlo(causal(*(x.to("weft") for x in (query, key, value))))
@@ -110,7 +110,7 @@ def test_encoder_treats_padding_as_the_cpu_does(compiled, case):
     evaluate(encoder, torch.randn(2, 4, 8), src_key_padding_mask=padding)
 
 
-def traced_for_cuda(dtype=jnp.bfloat16, length=128, width=64, mask=None):
+def traced_for_cuda(dtype=jnp.bfloat16, length=128, width=64, mask=None, capability=(8, 0)):
     def both_passes(query, shared):
         options = {"attn_mask": mask, "scale": None}
         saved = attention(query, shared, shared, 0.0, True, **options)
@@ -120,7 +120,7 @@ def traced_for_cuda(dtype=jnp.bfloat16, length=128, width=64, mask=None):
         )
 
     shapes = [jax.ShapeDtypeStruct((1, heads, length, width), dtype) for heads in (4, 2)]
-    with lowering_for(CUDA.target()):
+    with lowering_for(CUDA.target(capability=capability)):
         program = jax.make_jaxpr(both_passes)(*shapes)
     assert [x.shape for x in program.out_avals] == [shapes[i].shape for i in (0, 1, 1)]
     names = [equation.primitive.name for equation in program.eqns]
@@ -128,8 +128,7 @@ def traced_for_cuda(dtype=jnp.bfloat16, length=128, width=64, mask=None):
 
 
 def test_cudnn_is_traced_once_each_way_and_only_where_it_applies(monkeypatch):
-    if backend().platform.name != "cuda":
-        assert not traced_for_cuda()
+    assert not traced_for_cuda(capability=(7, 5))
     bindings = "jax._src.cudnn.fused_attention_stablehlo"
     monkeypatch.setattr(f"{bindings}.check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(f"{bindings}.check_compute_capability", lambda wanted: wanted == "8.0")

@@ -81,7 +81,8 @@ class ExportedModel:
         arrays = [x if isinstance(x, jax.Array) else np.asarray(x) for x in inputs]
         for program, function in zip(self.programs, self._functions, strict=True):
             if program.accepts(arrays):
-                with jax.enable_x64(True):
+                device = jax.local_devices(backend=program.exported.platforms[0])[0]
+                with jax.enable_x64(True), jax.default_device(device):
                     *outputs, status = function(*map(self._weight, program.weights), *arrays)
                     _raise_failed_check(program, status)
                     return _build_nest(program.outputs, map(np.array, outputs))

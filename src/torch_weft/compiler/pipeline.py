@@ -61,7 +61,7 @@ def compile(
 ) -> Compiled:
     stablehlo, checks = lower(graph, constants, target, placement, observe)
     with jax_settings():
-        return Compiled(stablehlo.compile(dict(target.xla_options)), checks)
+        return Compiled(stablehlo.compile(dict(target.xla_options)), checks)  # type: ignore[arg-type]
 
 
 def lower(

@@ -26,8 +26,9 @@ class Target:
     passes: tuple[Pass[Function], ...] = ()
     primitive_passes: tuple[Pass[Trace], ...] = ()
     rules: tuple[PlatformRule, ...] = ()
-    xla_options: tuple[tuple[str, str | bool], ...] = ()
+    xla_options: tuple[tuple[str, str | int], ...] = ()
     disabled: tuple[str, ...] = ()  # the names of tuning passes and rules, or "all"
+    capability: tuple[int, ...] = ()  # a GPU's; without one, the program suits any
 
     def runs(self, step: Pass[Function] | Pass[Trace] | PlatformRule) -> bool:
         return not (step.is_tuning and (step.name in self.disabled or "all" in self.disabled))

@@ -19,11 +19,17 @@ def _allocator_stats() -> dict[str, int]:
     return (running and running.device.memory_stats()) or {}
 
 
+def _pytorchs_pool() -> int:
+    running = started()
+    return running.platform.cached_bytes(running.torch_device) if running else 0
+
+
 def nested_stats(device: object = None) -> dict[str, dict[str, dict[str, int]]]:
     global _allocator_peak_seen
     allocator = _allocator_stats()
     allocated = sum(cell.layout.nbytes for cell in gc.get_referrers(Cell) if type(cell) is Cell)
-    reserved = max(allocated, allocator.get("pool_bytes", 0), allocator.get("bytes_in_use", 0))
+    pool = max(allocator.get("pool_bytes", 0), allocator.get("bytes_in_use", 0))
+    reserved = max(allocated, pool + _pytorchs_pool())
     # XLA's peak cannot be reset, so it tells something only when it has risen.
     peak = allocator.get("peak_bytes_in_use", 0)
     recent_peak, _allocator_peak_seen = peak if peak > _allocator_peak_seen else 0, peak
@@ -44,7 +50,7 @@ def free_and_total(device: object = None) -> tuple[int, int]:
     backend()
     allocator = _allocator_stats()
     if limit := allocator.get("bytes_limit"):
-        return limit - allocator["bytes_in_use"], limit
+        return limit - allocator["bytes_in_use"] - _pytorchs_pool(), limit
     page = os.sysconf("SC_PAGE_SIZE")
     total = page * os.sysconf("SC_PHYS_PAGES")
     if "SC_AVPHYS_PAGES" in os.sysconf_names:

@@ -44,6 +44,8 @@ def read_with(
 ) -> list[_Result]:
     """Compute `tensors` with one cut, and apply `consume` to a read-only view of each value."""
     with session.lock:
+        if stand_in := session.stand_in:
+            return [consume(stand_in(tensor)) for tensor in tensors]
         tensors = [_worth_transferring(resolved(tensor)) for tensor in tensors]
         locations = [locate(tensor) for tensor in tensors]
         session.compute([cell for cell, _, _ in locations])

@@ -112,7 +112,7 @@ def _connect(store: dist.Store, rank: int, world_size: int) -> None:
         coordinator_address=address,
         num_processes=world_size,
         process_id=rank,
-        local_device_ids=[int(os.environ.get("LOCAL_RANK", rank))],
+        local_device_ids=[_own_device(rank)],
         cluster_detection_method="deactivate",
         initialization_timeout=seconds,
         heartbeat_timeout_seconds=heartbeat,
@@ -120,6 +120,13 @@ def _connect(store: dist.Store, rank: int, world_size: int) -> None:
         coordinator_bind_address=own_address,
     )
     bind_cpu_collectives(_address_facing(address), os.environ.get("GLOO_SOCKET_IFNAME"))
+
+
+def _own_device(rank: int) -> int:
+    """A launcher may show each rank only its own GPU, which is then the first."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    index = int(os.environ.get("LOCAL_RANK", rank))
+    return index % len(visible.split(",")) if visible else index
 
 
 def _start_coordinator(address: str, world_size: int, *seconds: int) -> None:

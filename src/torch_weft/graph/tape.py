@@ -46,6 +46,10 @@ class Cell:
         """Take a computed value, and its layout. Not while a tape has a stake in the cell."""
         self.layout, self.buffer = buffer.layout, buffer
 
+    def restore(self, layout: Layout, buffer: Value | None) -> None:
+        """Go back to what it was before work that was only recorded."""
+        self.layout, self.slot, self.buffer = layout, None, buffer
+
     def discard(self) -> None:
         """Let go of a computed value, all of which is about to be overwritten."""
         self.buffer = None

@@ -15,20 +15,34 @@ import jax.numpy as jnp
 
 def _bindings(is_causal: bool) -> tuple[ModuleType, object]:
     module = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
-    if not module.check_compute_capability("8.0"):
-        raise NotImplementedError("cuDNN's flash attention needs an Ampere GPU or a later one")
     return module, module.MaskType.CAUSAL if is_causal else module.MaskType.NO_MASK
 
 
+def _swapped(x: jax.Array) -> jax.Array:
+    """Models keep positions before heads in memory. Given so to cuDNN, nothing is copied."""
+    return x.swapaxes(1, 2)
+
+
 def forward(
-    query: jax.Array, key: jax.Array, value: jax.Array, *, is_causal: bool, scale: float
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    bias: jax.Array | None,
+    is_causal: bool,
+    scale: float,
 ) -> tuple[jax.Array, jax.Array]:
     """The result, and the logsumexp of each row of scores."""
     module, mask_type = _bindings(is_causal)
     result, log_total = module.dot_product_attention(
-        query, key, value, scale=scale, mask_type=mask_type, qkv_layout="BNTH", return_residual=True
+        *map(_swapped, (query, key, value)),
+        bias,
+        scale=scale,
+        mask_type=mask_type,
+        qkv_layout="BTNH",
+        return_residual=True,
     )
-    return result, log_total
+    return _swapped(result), log_total
 
 
 def backward(
@@ -39,15 +53,18 @@ def backward(
     result: jax.Array,
     log_total: jax.Array,
     *,
+    bias: jax.Array | None,
     is_causal: bool,
     scale: float,
 ) -> tuple[jax.Array, ...]:
     module, mask_type = _bindings(is_causal)
-    layout = module.AttentionLayout.BNTH.value
+    grad, query, key, value, result = map(_swapped, (grad, query, key, value, result))
+    layout = module.AttentionLayout.BTNH.value
     version = module.check_cudnn_version()
-    module.check_is_flash_attention(query, key, value, layout, version, False, is_training=True)
-    # No bias, lengths, offsets or page tables.
-    unused: list[object] = [jnp.zeros(0, query.dtype)] * 7
+    has_bias = bias is not None
+    module.check_is_flash_attention(query, key, value, layout, version, has_bias, is_training=True)
+    nothing = jnp.zeros(0, query.dtype)
+    unused: list[object] = [nothing] * 6  # lengths, offsets and page tables
     rule = module._dot_product_attention_bwd_rule
     by_version: dict[str, object] = {"is_training": True}
     if "score_mod" in inspect.signature(rule).parameters:  # as jax 0.12 has it
@@ -56,13 +73,13 @@ def backward(
         scale=scale,
         seed=0,
         dropout_rate=0.0,
-        variadic_args=(False, False),
+        variadic_args=(has_bias, False),
         mask_type=mask_type,
         layout=layout,
         sliding_window_length=None,
         return_residual=False,
-        res=(query, key, value, *unused, log_total, result),
+        res=(query, key, value, bias if has_bias else nothing, *unused, log_total, result),
         grad_output=grad,
         **by_version,
     )
-    return tuple(gradients[:3])
+    return tuple(map(_swapped, gradients[:3]))

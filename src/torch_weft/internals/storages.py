@@ -36,6 +36,8 @@ def _swap_by_fields() -> Callable[[UntypedStorage, UntypedStorage], None]:
     return swap
 
 
+swap_implementations = _C._swap_tensor_impl
+set_versions = _C._autograd._unsafe_set_version_counter
 _swap = getattr(_C.StorageBase, "_swap_data_ptr_", None) or _swap_by_fields()
 
 

@@ -1,6 +1,7 @@
 """What a platform decides. The defaults suit an accelerator whose memory PyTorch cannot reach."""
 
 import functools
+import importlib.util
 import os
 
 import jax
@@ -23,6 +24,7 @@ HOST = torch.device("cpu")
 class Platform:
     name: str
     extra: str | None = None  # of this package, which installs the platform's plugin
+    plugins: tuple[str, ...] = ()  # the modules, any of which is that plugin
 
     passes: tuple[Pass[Function], ...] = ()
     primitive_passes: tuple[Pass[Trace], ...] = ()
@@ -31,6 +33,7 @@ class Platform:
     is_host = False  # its memory is the process's own, and its devices may be virtual
     has_vendor_calls = False  # an operator that ATen does far faster is worth a cut
     compiles_in_background = False  # a second process can have the device too, at no cost
+    kernels_raise = True  # at a bad index, PyTorch's kernels raise and do not end the device
     pairs_collectives_by_order = True  # so that ranks with different programs find each other
 
     def xla_options(self, has_ranks: bool) -> dict[str, str | bool]:
@@ -47,14 +50,18 @@ class Platform:
         placement: str = "",
         disabled: str = "",
         jax_version: Version | None = jax.__version_info__,
+        capability: tuple[int, ...] = (),
     ) -> Target:
         """Under PyTorch's present settings. With no `jax_version`, any version may run it."""
         settings = torch.get_default_dtype(), self.fast_float32()
-        return _target(self, *settings, placement, disabled, jax_version)
+        return _target(self, *settings, placement, disabled, jax_version, capability)
 
     def tuning_names(self) -> set[str]:
         kinds = (passes_for(self.target()), self.primitive_passes, self.rules)
         return {step.name for steps in kinds for step in steps if step.is_tuning}
+
+    def is_installed(self) -> bool:
+        return any(map(importlib.util.find_spec, self.plugins))
 
     def prepare_process(self, keeps_freed_memory: bool) -> None:
         """Runs before JAX starts the platform."""
@@ -66,6 +73,16 @@ class Platform:
     def torch_device(self, device: jax.Device) -> torch.device:
         """Where a buffer lives while it is a PyTorch tensor."""
         return HOST
+
+    def capability(self, device: jax.Device) -> tuple[int, ...]:
+        return ()
+
+    def before_launch(self, torch_device: torch.device, needs_room: bool) -> None:
+        """`needs_room` at the first launch of a program."""
+
+    def cached_bytes(self, torch_device: torch.device) -> int:
+        """The device's memory that PyTorch's own allocator holds."""
+        return 0
 
     def max_in_flight(self, launch_bytes: int, allowed: int) -> int:
         return allowed
@@ -114,6 +131,7 @@ def _target(
     placement: str,
     disabled: str,
     jax_version: Version | None,
+    capability: tuple[int, ...],
 ) -> Target:
     return Target(
         platform.name,
@@ -125,4 +143,5 @@ def _target(
         platform.rules,
         tuple(platform.xla_options(has_ranks=placement.startswith("rank")).items()),
         tuple(disabled.split()),
+        capability,
     )

@@ -5,3 +5,9 @@ from torch_weft.platforms.base import Platform
 
 class Tpu(Platform):
     name = extra = "tpu"
+    plugins = ("libtpu",)
+
+    def fast_float32(self) -> tuple[bool, bool]:
+        """Here it means bfloat16, far coarser than the TF32 that cuDNN's flag allows by default."""
+        for_products, _ = super().fast_float32()
+        return for_products, for_products

@@ -32,6 +32,10 @@ class Backend:
         return single_device_sharding(self.device)
 
     @functools.cached_property
+    def capability(self) -> tuple[int, ...]:
+        return self.platform.capability(self.device)
+
+    @functools.cached_property
     def shares_memory(self) -> bool:
         """Whether PyTorch's own kernels can run on this device's memory."""
         return self.torch_device.type == self.platform.name
@@ -71,7 +75,9 @@ def uses_torch_kernels() -> bool:
 
 def current_target() -> Target:
     running = _backend or backend()
-    return running.platform.target(running.placement, options.disabled_passes)
+    return running.platform.target(
+        running.placement, options.disabled_passes, capability=running.capability
+    )
 
 
 def find_device(name: str) -> jax.Device:
@@ -92,7 +98,8 @@ def _start(name: str) -> Backend:
     if options.virtual_devices > 1:
         _split_cpu(options.virtual_devices)
     # Under "auto", JAX has started its threads by the time it says which platform it chose.
-    PLATFORMS.get(name, CPU).prepare_process(options.keep_freed_memory)
+    likely = next((p for p in PLATFORMS.values() if p.is_installed()), CPU)
+    PLATFORMS.get(name, likely).prepare_process(options.keep_freed_memory)
     device = find_device(name)
     platform = platform_of(device.platform)
     rank = device.process_index if jax.distributed.is_initialized() else None

@@ -41,9 +41,17 @@ class Buffer:
             platform = running.platform
             to_array = platform.to_donatable_array if is_donated else platform.to_array
             self.array = to_array(physical, running.device, running.sharding)
-            if is_donated or not platform.is_host:
+            if is_donated or not running.shares_memory:
                 self.tensor = None  # a second copy, which nothing needs
         return self.array
+
+    def prepare_donation(self) -> None:
+        """For a buffer that PyTorch owns or has a view of."""
+        running = backend()
+        if running.shares_memory and not running.platform.is_host:
+            self.array = None  # only the CPU's client copies such memory by itself
+        self.as_array(is_donated=True)
+        self.tensor = None
 
     def as_tensor(self) -> torch.Tensor:
         """For reading only. The launch that makes this buffer must have been settled."""

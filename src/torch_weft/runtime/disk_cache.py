@@ -157,6 +157,7 @@ def _environment() -> str:
         jaxlib.__version__,
         platform.python_version(),
         os.environ.get("XLA_FLAGS"),
+        os.environ.get("LIBTPU_INIT_ARGS"),
         device.client.platform_version,
         device.device_kind,
         _processor(),

@@ -135,6 +135,8 @@ def has_torch_kernel(op: OpOverload | Builtin) -> bool:
     if isinstance(op, Builtin):
         return True
     rule = rule_for(op)
+    if rule.can_fail and not backend().platform.kernels_raise:
+        return False
     if rule.is_random:  # PyTorch's own kernel would draw other numbers
         return rule.torch_kernel is not None
     keys = (

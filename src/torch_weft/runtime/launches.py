@@ -54,11 +54,13 @@ def launch(
         sharding.restore_marks()
     for index in program.donated_inputs:
         if (buffer := inputs[index]).tensor is not None:
-            buffer.as_array(is_donated=True)  # one at a time, so that they are never all doubled
-            buffer.tensor = None  # XLA copies a buffer that PyTorch still has a view of
+            buffer.prepare_donation()  # one at a time, so that they are never all doubled
     arrays = [b.as_array() if b.array is None else b.array for b in inputs]
+    running = backend()
+    running.platform.before_launch(running.torch_device, not program.has_run)
+    program.has_run = True
     if options.keep_freed_memory:
-        backend().platform.keep_launch_memory(program.launch_bytes, program.scratch_bytes)
+        running.platform.keep_launch_memory(program.launch_bytes, program.scratch_bytes)
     with span("weft::execute"):
         *results, status = program.executable(*arrays, *program.scalar_inputs.pack(scalars))
     outputs = list(map(Buffer, layouts, results))

@@ -23,6 +23,7 @@ class Program:
     executable: Any  # JAX's, or a placement's wrapper around it
     checks: list[CheckSite]
     verdict: Verdict = Verdict.UNTRIED
+    has_run: bool = False
 
     @functools.cached_property
     def donated_inputs(self) -> list[int]:

@@ -56,11 +56,15 @@ def _resting_mode() -> Mode:
     return _MODE_OF_OPTION[options.mode]
 
 
+StandIn = Callable[[torch.Tensor], torch.Tensor]
+
+
 class _Capture(NamedTuple):
     issuer: Issuer
     on_forced_cut: Callable[[str], None]
     will_run: bool
     on_read: Callable[[torch.Tensor], Scalar | None] | None
+    stand_in: StandIn | None
 
 
 class Session:
@@ -209,15 +213,17 @@ class Session:
         on_forced_cut: Callable[[str], None],
         will_run: bool = True,
         on_read: Callable[[torch.Tensor], Scalar | None] | None = None,
+        stand_in: StandIn | None = None,
     ) -> Tape:
         """Lend the caller the tape, which keeps all work until `end_capture`. Cut first.
 
         `on_forced_cut` is told of each cut that cannot be put off. It raises, or ends the capture.
         Without `will_run` only the graph is wanted, so a change of mode forces no cut.
         `on_read` may answer a host read of one element, which then forces no cut either.
+        With `stand_in`, which makes up the value of any host read, the tape is never cut.
         """
         with uninterrupted():
-            self._capture = _Capture(self._take_turn(), on_forced_cut, will_run, on_read)
+            self._capture = _Capture(self._take_turn(), on_forced_cut, will_run, on_read, stand_in)
             self._enter(Mode.CAPTURING)
         return self.tape
 
@@ -235,6 +241,10 @@ class Session:
             if capture is None or capture.on_read is None:
                 return None
             return capture.on_read(tensor) if capture.issuer is this_thread.issuer else None
+
+    @property
+    def stand_in(self) -> StandIn | None:
+        return self._capture and self._capture.stand_in
 
     def note_upload(self, cell: Cell) -> None:
         if self.is_capturing:
@@ -260,6 +270,8 @@ class Session:
         """Launch all pending work."""
         with self.lock:
             if self._capture is not None:
+                if self._capture.stand_in:
+                    return
                 self._capture.on_forced_cut(reason)
             if self.tape.nodes:
                 segment = self._segment()

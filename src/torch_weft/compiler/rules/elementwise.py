@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from torch_weft.compiler.rules.context import overridable
 from torch_weft.compiler.rules.dtypes import (
     Array,
     ArrayType,
@@ -39,7 +40,12 @@ def divide(x: Array, y: Array | Number) -> Array:
     """`x / y`, rounded once: XLA's own would give 0.99999994 for 41 / 41."""
     y = cast(y, x.dtype)
     # XLA multiplies by the reciprocal of a constant or broadcast divisor. This one is neither.
-    return x / jnp.where(jnp.isnan(x), x, y) if is_float(x.dtype) else x / y
+    return quotient(x, jnp.where(jnp.isnan(x), x, y)) if is_float(x.dtype) else x / y
+
+
+@overridable
+def quotient(x: Array, y: Array) -> Array:
+    return x / y
 
 
 def elementwise(

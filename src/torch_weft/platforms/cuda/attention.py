@@ -10,6 +10,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from torch_weft.compiler.rules.context import target
 from torch_weft.compiler.rules.dtypes import Array, is_constant
 from torch_weft.compiler.rules.ops import attention
 from torch_weft.compiler.rules.ops.attention import Scoring
@@ -17,34 +18,58 @@ from torch_weft.internals import cudnn_attention as cudnn
 
 R = TypeVar("R")
 _TILE = 64
+_AMPERE = (8, 0)
+_LOWEST_BIAS = -(2.0**41)
 
 
 @attention.attend.tuned
 def cudnn_attention(scoring: Scoring, *operands: Array) -> tuple[Array, Array] | None:
-    return _where_it_surely_applies(cudnn.forward, scoring, operands)
+    found = _where_it_surely_applies(cudnn.forward, scoring, operands)
+    if found is None or scoring.mask is None:
+        return found
+    result, log_total = found
+    is_blind = _sees_nothing(scoring.mask)
+    return jnp.where(is_blind, 0, result), jnp.where(is_blind[..., 0], 0, log_total)
 
 
 @attention.gradients.tuned
 def cudnn_attention_gradients(scoring: Scoring, *operands: Array) -> tuple[Array, ...] | None:
-    return _where_it_surely_applies(cudnn.backward, scoring, operands)
+    grad, *others, log_total = operands
+    if scoring.mask is not None:
+        grad = jnp.where(_sees_nothing(scoring.mask), 0, grad)
+        log_total = jnp.maximum(log_total, _LOWEST_BIAS)  # the plain formula may have made it
+    return _where_it_surely_applies(cudnn.backward, scoring, (grad, *others, log_total))
+
+
+def _sees_nothing(mask: Array) -> Array:
+    return (mask == -jnp.inf).all(-1, keepdims=True)
+
+
+def _as_bias(mask: Array, query: Array, key: Array) -> Array:
+    """Finite, even once cuDNN has scaled it for `exp2`."""
+    lowest = max(_LOWEST_BIAS, float(jnp.finfo(mask.dtype).min))
+    batch, heads = mask.shape[:2] if mask.ndim == 4 else (1, 1)
+    return jnp.broadcast_to(jnp.maximum(mask, lowest), (batch, heads, query.shape[2], key.shape[2]))
 
 
 def _where_it_surely_applies(
     kernel: Callable[..., R], scoring: Scoring, operands: tuple[Array, ...]
 ) -> R | None:
     is_causal, mask, scale = scoring
-    lengths = {x.shape[2] for x in operands}
+    query, key = operands[:2] if kernel is cudnn.forward else operands[1:3]
     if not (
-        operands[0].dtype in (jnp.float16, jnp.bfloat16)
-        and mask is None  # a row that is masked whole would give NaN
+        target().capability >= _AMPERE
+        and query.dtype in (jnp.float16, jnp.bfloat16)
+        and (mask is None or (mask.dtype == query.dtype and not is_causal))
         and is_constant(scale)
         and scale > 0
-        and all(length % _TILE == 0 for length in lengths)
-        and (len(lengths) == 1 or not is_causal)
+        and query.shape[2] % _TILE == key.shape[2] % _TILE == 0
+        and (query.shape[2] == key.shape[2] or not is_causal)
     ):
         return None
-    kernel = functools.partial(kernel, is_causal=is_causal, scale=float(scale))
-    try:  # JAX checks the head size, the GPU and the version of cuDNN while it traces
+    bias = None if mask is None else _as_bias(mask, query, key)
+    kernel = functools.partial(kernel, bias=bias, is_causal=is_causal, scale=float(scale))
+    try:  # JAX checks the head size and the version of cuDNN while it traces
         jax.eval_shape(kernel, *operands)
     except (AttributeError, ImportError, RuntimeError, TypeError, ValueError):
         return None

@@ -46,6 +46,11 @@ def product(a: Array, b: Array) -> Array:
     return contract(a, b, (((a.ndim - 1,), (len(batch),)), (batch, batch)))
 
 
+@overridable
+def biased_product(a: Array, b: Array, bias: Array) -> Array:
+    return _weighted_sum(bias, product(a, b), 1, 1)
+
+
 @rule(aten.mm.dtype, aten.bmm.dtype)
 def product_as(a: Array, b: Array, out_dtype: DType) -> Array:
     return product(a, b)
@@ -75,9 +80,16 @@ def _weighted_sum(x: Array, update: Array, beta: Number, alpha: Number) -> Array
     return jnp.where(beta == 0, update, update + scaled(x, beta))
 
 
-@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv, varying=(ALL,))
+@rule(aten.baddbmm.default, aten.addmv, varying=(ALL,))
 def add_product(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
     return _weighted_sum(x, product(a, b), beta, alpha)
+
+
+@rule(aten.addmm.default, varying=(ALL,))
+def linear(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
+    if all(is_constant(factor) and factor == 1 for factor in (beta, alpha)):
+        return biased_product(a, b, x)
+    return add_product(x, a, b, beta, alpha)
 
 
 def _infer_add_product_as(

@@ -1,0 +1,1 @@
+"""`dry_run`: a step, compiled for a device that is absent."""
