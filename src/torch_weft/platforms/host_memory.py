@@ -16,6 +16,8 @@ _KEPT_BYTES = (1 << 31) - 1
 _ALIGNMENT_BYTES = 96  # what glibc asks for on top of a block that is aligned to 64
 _FREE_MOVES, _LAUNCHES_PER_MOVE = 8, 16  # page faults follow each
 _MAX_WAITS, _WAIT_SECONDS = 32, 1e-4
+_GROWTH_BYTES = 32 << 20
+_heap_end = 0
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -37,6 +39,17 @@ def release_freed_memory() -> None:
     """The interpreter, the compiler and a program each need blocks of other sizes."""
     if _glibc is not None:
         _glibc.malloc_trim(0)
+
+
+def release_if_grown() -> None:
+    """A heap that still grows has holes which its blocks do not fit, and which would stay."""
+    global _heap_end
+    if _glibc is not None:
+        _glibc.sbrk.restype = ctypes.c_void_p
+        if (end := _glibc.sbrk(ctypes.c_ssize_t(0))) > _heap_end + _GROWTH_BYTES:
+            release_freed_memory()
+            _heap_end = end
+        _heap_end = min(_heap_end, end)
 
 
 @dataclass

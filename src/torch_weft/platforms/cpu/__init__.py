@@ -1,5 +1,6 @@
 """The CPU. PyTorch's kernels and XLA share every buffer, with no copy."""
 
+import jax
 import torch
 
 from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_nan
@@ -93,8 +94,17 @@ class Cpu(Platform):
         """Not before a program needs it: PyTorch's own kernels would leave a heap full of holes."""
         if launch_bytes > _MAPPED_BYTES:
             host_memory.keep_freed_memory()
+        if launch_bytes > _LARGE_LAUNCH_BYTES:
+            host_memory.release_if_grown()
         if scratch_bytes > _LARGE_LAUNCH_BYTES:
             host_memory.keep_one_scratch_block(scratch_bytes)
+
+    def to_donatable_array(
+        self, physical: torch.Tensor, device: jax.Device, sharding: jax.sharding.Sharding
+    ) -> Array:
+        if physical.nbytes > _MAPPED_BYTES:
+            host_memory.release_if_grown()
+        return super().to_donatable_array(physical, device, sharding)
 
     def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
         return from_dlpack(export_dlpack(array))
