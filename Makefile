@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance fuzz chains soak test-models test-matrix test-install test-targets gpu-check
+.PHONY: demo lora test lint bench conformance fuzz chains soak test-models test-matrix test-install test-targets gpu-check
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -15,6 +15,9 @@ $(VENV)/installed-models: $(VENV)/installed
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/train_gpt.py $(ARGS)
+
+lora: $(VENV)/installed-models
+	$(BIN)/python examples/finetune_lora.py $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/python -m compileall -q src tests

@@ -89,14 +89,19 @@ def ceiling(name: str, engine: Engine) -> Figures:
 
 def product_rate(dtype: str, engine: Engine) -> Figures:
     """The best of many large products, in operations per second."""
-    size = 8192 if engine.gpu else 2048
-    matrix = torch.randn(size, size, dtype=getattr(torch, dtype)).to(engine.device)
-    alive = [matrix]  # a lazy device skips what nobody holds
 
-    def multiply() -> None:
-        alive[0] = matrix @ matrix
+    def seconds(size: int, repeats: int) -> float:
+        matrix = torch.randn(size, size, dtype=getattr(torch, dtype)).to(engine.device)
+        alive = [matrix]  # a lazy device skips what nobody holds
 
-    return {"rate": 2 * size**3 / min(seconds_for(multiply, engine) for _ in range(40))}
+        def multiply() -> None:
+            alive[0] = matrix @ matrix
+
+        return min(seconds_for(multiply, engine) for _ in range(repeats))
+
+    # Without bfloat16 instructions, ATen would take minutes over one large product.
+    size = 512 if seconds(512, 2) > 0.05 else 8192 if engine.gpu else 2048
+    return {"rate": 2 * size**3 / seconds(size, 40)}
 
 
 def large_optimizer(_: str, engine: Engine) -> Figures:

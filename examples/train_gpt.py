@@ -4,6 +4,7 @@ An ordinary PyTorch script: only `import torch_weft` and the device's name are n
 """
 
 import argparse
+import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -100,6 +101,7 @@ def main() -> None:
     seconds = time.perf_counter() - start
     sample = generate(model, data[:CONTEXT].to(arguments.device), arguments.sample)
 
+    sys.stdout.reconfigure(errors="replace")  # the terminal may lack some of the text's characters
     print(f"\n{''.join(alphabet[code] for code in sample)}\n")
     last = losses[-max(1, len(losses) // 20) :]
     print(f"loss: {losses[0]:.3f} at first, {sum(last) / len(last):.3f} at the end")

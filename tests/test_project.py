@@ -1,6 +1,7 @@
 """The shape of the project: its layers, its docs and its main example."""
 
 import ast
+import io
 import re
 import shutil
 import sys
@@ -112,6 +113,14 @@ def test_gpt_example_trains_as_on_the_cpu(monkeypatch, capsys):
     assert on_weft == pytest.approx(on_cpu, abs=2e-3)
     assert on_weft[1] < on_weft[0] - 1
     assert re.search(r"XLA: 1 compiles .* 9 executions, 0 fallbacks", outputs[0])
+
+
+def test_gpt_example_prints_to_a_terminal_that_lacks_its_characters(tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "text").write_text("äöü" * 99, "utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    run_example(monkeypatch, capsys, "--text", path, "--steps", 1, "--sample", 3, "--device", "cpu")
+    sys.stdout.flush()
+    assert b"???" in written.getvalue()
 
 
 @pytest.mark.parametrize(

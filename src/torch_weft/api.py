@@ -138,7 +138,7 @@ def to_host(tree: _Tree) -> _Tree:
     """Copy every weft tensor in a nest of containers to the CPU, detached, with one cut."""
     leaves, structure = pytree.tree_flatten(tree)
     found = {id(x): x for x in leaves if isinstance(x, torch.Tensor) and is_weft(x)}
-    dense = {key: tensor for key, tensor in found.items() if not tensor.is_sparse}
+    dense = {key: tensor for key, tensor in found.items() if tensor.layout == torch.strided}
     values = read_with([t.detach() for t in dense.values()], lambda view: view.to("cpu", copy=True))
     copies = dict(zip(dense, values, strict=True))
     copies |= {key: tensor.detach().cpu() for key, tensor in found.items() if key not in dense}

@@ -6,7 +6,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_weft import patches
-from torch_weft.device import module, nested, sparse
+from torch_weft.device import compressed, module, nested, sparse
 from torch_weft.dispatch.attention import scaled_dot_product_attention
 from torch_weft.dispatch.fallback import run_on_cpu
 from torch_weft.dispatch.kernels import build_kernels
@@ -14,7 +14,7 @@ from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.internals import naming_versions
 from torch_weft.internals.torch_names import register_python_backend
 from torch_weft.patches import determinism, registry, signals
-from torch_weft.patches.autograd import Guard
+from torch_weft.patches.autograd import Guard, start_engine_without_threads
 from torch_weft.runtime.backend import started
 from torch_weft.runtime.session import session
 
@@ -27,6 +27,7 @@ _registered: list[object] = []
     'It becomes "weft", with `torch.weft` as its module and methods such as `Tensor.weft()`.',
 )
 def _claim_device() -> None:
+    start_engine_without_threads()
     _registered.append(guard := Guard())
     register_python_backend(DEVICE_TYPE, module, device_guard=guard)
 
@@ -63,5 +64,6 @@ def register() -> None:
         registry.apply(scaled_dot_product_attention.__module__)
         everything.fallback(run_on_cpu, "PrivateUse1")
         sparse.install(aten)
+        compressed.install(aten)
         nested.install(aten)
         patches.install(aten)

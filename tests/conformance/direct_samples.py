@@ -187,6 +187,11 @@ CALLS = {
             t(1, 3, 3, 2, grad=True),
         )
     ],
+    "_convert_indices": [
+        lambda t: aten._convert_indices_from_coo_to_csr(t.of([0, 0, 2]), 4),
+        lambda t: aten._convert_indices_from_csr_to_coo(t.of([0, 2, 2, 3]), t.of([1, 3, 0])),
+    ],
+    "_grouped_mm": [lambda t: aten._grouped_mm(t(6, 4), t(2, 4, 4), t.of([1, 6], torch.int32))],
     "_int_mm": [
         lambda t: aten._int_mm(*(t.integers(-128, 128, 32, 32, dtype=torch.int8) for _ in "ab"))
     ],

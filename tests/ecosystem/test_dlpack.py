@@ -46,3 +46,11 @@ def test_refusals():
         torch.from_dlpack(torch.ones(2, device="weft", requires_grad=True))
     with pytest.raises(BufferError, match="exported as a copy"):
         np.from_dlpack(torch.ones(2, device="weft"), copy=False)
+
+
+def test_a_capsule_comes_back_to_its_device():
+    x = torch.arange(6, device="weft").view(2, 3)[:, 1:]
+    for capsule in (torch.to_dlpack(x), x.__dlpack__()):
+        back = torch.from_dlpack(capsule)
+        assert (back.device, back.tolist()) == (x.device, [[1, 2], [4, 5]])
+    assert torch.from_dlpack(torch.to_dlpack(torch.ones(2))).is_cpu

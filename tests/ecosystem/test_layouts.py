@@ -20,8 +20,6 @@ UNSUPPORTED = {
     "nested upload": (lambda x: nested.as_nested_tensor([x.cpu()]).to(x.device), STRIDED),
     "narrowed": (lambda x: nested.narrow(x[None], 1, 0, 2), STRIDED),
     "an encoder's": (lambda x: from_mask(x) * 2, STRIDED),
-    "CSR": (torch.Tensor.to_sparse_csr, "no compressed sparse"),
-    "BSC": (lambda x: x.cpu().to_sparse_bsc((2, 2)).to(x.device), "no compressed sparse"),
     "mkldnn": (torch.Tensor.to_mkldnn, "mkldnn"),
     "quantized": (lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), "Quantized"),
 }

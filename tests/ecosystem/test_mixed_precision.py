@@ -180,3 +180,11 @@ def test_the_scale_never_grows_to_infinity(mode):
         return scale, count
 
     assert_matches_cpu(program)
+
+
+def test_the_devices_own_amp_module():
+    weight = torch.ones(2, 2, device="weft", requires_grad=True)
+    with torch.weft.amp.autocast(dtype=torch.bfloat16):
+        product = weight @ weight
+    torch.weft.amp.GradScaler(init_scale=8).scale(product.sum()).backward()
+    assert product.dtype == torch.bfloat16 and weight.grad.tolist() == [[32, 32]] * 2

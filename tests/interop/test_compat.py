@@ -26,6 +26,20 @@ def test_a_script_for_one_process_runs_as_it_is():
     assert result.stdout.splitlines() == [f"{check} passed" for check in CHECKS], result.stderr
 
 
+def test_scripts_in_the_style_of_its_examples_run(tmp_path):
+    result = run_script(SCRIPTS / "like_its_examples.py", tmp_path)
+    assert result.stdout.endswith("all passed\n"), result.stdout + result.stderr
+    assert re.search(r"Training Device=\S+ Epoch=1 Step=0 Loss=[\d.]+ Rate=", result.stdout)
+
+
+@pytest.mark.slow
+def test_its_fsdp_example_runs_on_two_devices(tmp_path):
+    result = run_script(
+        SCRIPTS / "like_its_examples.py", tmp_path, "fsdp", WEFT_VIRTUAL_DEVICES="2"
+    )
+    assert "all passed" in result.stdout, result.stdout + result.stderr
+
+
 @pytest.mark.slow
 def test_a_script_for_many_devices_runs_as_it_is():
     result = run_script(SCRIPTS / "many_devices.py", WEFT_VIRTUAL_DEVICES="2", WEFT_PLATFORM="cpu")

@@ -72,3 +72,12 @@ def test_no_other_library_changes_without_a_declaration():
     planted = ["Module.sync", "_global_forward_hooks"]
     planted = ["jax.numpy.tanh", *(f"torch.nn.modules.module.{name}" for name in planted)]
     assert report == {"not applied": [], "undeclared": planted}
+
+
+def test_the_import_changes_nothing_for_a_program_on_the_cpu():
+    script = (ROOT / "tests/interop/scripts/cpu_programs.py").read_text()
+    without, with_it = (
+        [line for line in run_python(first + script).stdout.splitlines() if "result:" in line]
+        for first in ("", "import torch_weft\n")
+    )
+    assert with_it == without and len(without) == 7

@@ -229,3 +229,15 @@ def test_the_fine_tuning_example_with_a_pretrained_model(capsys):
     run_example("finetune_language_model.py", "--steps", 2, "--batch-size", 1)
     first, last = losses_in(capsys.readouterr().out)
     assert last < first
+
+
+def test_the_lora_example_writes_what_the_cpu_does(monkeypatch, capsys):
+    from examples import finetune_lora
+
+    outputs = []
+    for device in ("weft", "cpu"):
+        monkeypatch.setattr("sys.argv", ["finetune_lora.py", "--steps", "6", "--device", device])
+        finetune_lora.main()
+        text, _, losses = capsys.readouterr().out.rpartition("loss:")
+        outputs.append((text, float(losses.split()[3])))
+    assert outputs[0] == pytest.approx(outputs[1], abs=2e-3)

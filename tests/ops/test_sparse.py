@@ -153,8 +153,6 @@ def test_errors(compiled):
         torch.sparse.mm(x, dense("weft", 3, 4))
     with pytest.raises(RuntimeError, match="same device"):
         dense("cpu", 3, 4) + x
-    with pytest.raises(NotImplementedError, match="no compressed sparse layouts"):
-        matrix("cpu").to_sparse_csr().to("weft")
     with pytest.raises(RuntimeError, match="inconsistent with indices"):
         torch.sparse_coo_tensor([[5]], [1.0], (3,), device="weft", check_invariants=True)
     outside = torch.sparse_coo_tensor([[5]], [1.0], (3,), device="weft", check_invariants=False)

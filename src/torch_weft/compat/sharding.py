@@ -1,7 +1,7 @@
 """torch_xla's SPMD names, on `torch_weft.spmd`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,27 @@ def get_1d_mesh(axis_name: str | None = None) -> spmd.Mesh:
 
 def mark_sharding(t: torch.Tensor, mesh: spmd.Mesh, partition_spec: spmd.Spec) -> torch.Tensor:
     return spmd.mark_sharding(t, mesh, partition_spec)
+
+
+def clear_sharding(t: torch.Tensor) -> torch.Tensor:
+    """Every device holds all of `t` from here on."""
+    count = spmd.device_count()
+    return spmd.mark_sharding(t, spmd.Mesh(range(count), (count,)), (None,) * t.ndim)
+
+
+class HybridMesh(spmd.Mesh):
+    """A mesh is within one host, so the devices are simply taken in order."""
+
+    def __init__(
+        self,
+        *,
+        ici_mesh_shape: Sequence[int],
+        dcn_mesh_shape: Sequence[int] | None = None,
+        axis_names: Sequence[str] | None = None,
+    ) -> None:
+        outer = dcn_mesh_shape or [1] * len(ici_mesh_shape)
+        shape = [inner * count for inner, count in zip(ici_mesh_shape, outer, strict=True)]
+        super().__init__(range(spmd.device_count()), shape, axis_names)
 
 
 @dataclasses.dataclass

@@ -17,6 +17,7 @@ from torch.accelerator import (
 )
 from torch.types import Device
 
+from torch_weft.device import amp
 from torch_weft.device.memory_stats import free_and_total as mem_get_info
 from torch_weft.device.streams import Event, Stream, current_stream, set_stream, stream
 from torch_weft.dispatch.rng import default_generator
@@ -28,6 +29,7 @@ from torch_weft.runtime.session import session
 __all__ = [
     "Event",
     "Stream",
+    "amp",
     "current_device",
     "current_stream",
     "default_generators",

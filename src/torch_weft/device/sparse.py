@@ -3,7 +3,7 @@
 import functools
 import math
 from types import NotImplementedType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -26,6 +26,8 @@ _PORTABLE = """
     copy_sparse_to_sparse dense_dim empty empty_like indices is_coalesced mv narrow_copy native_norm
     norm permute pow resize_as_sparse sparse_dim sparse_resize sparse_resize_and_clear sum unsqueeze
     values view_as_complex view_as_real zero zeros
+"""
+KEEPING_ZERO = """
     abs asin asinh atan atanh ceil conj_physical deg2rad erf erfinv expm1 floor frac isinf isnan
     isneginf isposinf log1p nan_to_num neg rad2deg relu round sgn sign signbit sin sinh sqrt tan
     tanh threshold_backward trunc
@@ -34,7 +36,7 @@ _PORTABLE = """
 
 def install(library: torch.library.Library) -> None:
     """Every operator that the CPU has for sparse tensors gets a kernel, or the counted fallback."""
-    portable, own = set(_PORTABLE.split()), _own_kernels()
+    portable, own = {*_PORTABLE.split(), *KEEPING_ZERO.split()}, _own_kernels()
     for op in operators_for("SparseCPU"):
         if op in own:
             kernel = _or_fallback(op, own[op])
@@ -45,15 +47,6 @@ def install(library: torch.library.Library) -> None:
         library.impl(op, kernel, "SparsePrivateUse1")
     for op in (aten._to_sparse.default, aten._to_sparse.sparse_dim):
         library.impl(op, borrowed_kernel(op, "CPU"), "PrivateUse1")
-    for op in (aten._to_copy.default, *operators_for("SparseCsrCPU")):
-        library.impl(op, _refuse_compressed, "SparseCsrPrivateUse1")
-
-
-def _refuse_compressed(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(
-        "the weft device has no compressed sparse layouts (CSR, CSC, BSR, BSC): convert the tensor "
-        "on the CPU with to_sparse_coo() or to_dense()"
-    )
 
 
 def coalesce(x: Tensor) -> Tensor:

@@ -42,10 +42,16 @@ def run_on_cpu(op: OpOverload, *args: object, **kwargs: object) -> object:
     updated: dict[int, torch.Tensor] = {}
     for tensor in written:
         if (copy := copies.get(id(tensor))) is not None:
-            (tensor if tensor.is_sparse else tensor.resize_(copy.shape)).copy_(copy)
+            _resized_as(tensor, copy).copy_(copy)
             updated[id(copy)] = tensor
 
     def to_device(value: torch.Tensor) -> torch.Tensor:
         return updated[id(value)] if id(value) in updated else value.to(DEVICE)
 
     return pytree.tree_map_only(torch.Tensor, to_device, returned)
+
+
+def _resized_as(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if tensor.layout == torch.strided:
+        return tensor.resize_(other.shape)
+    return tensor if tensor.is_sparse else tensor.resize_as_sparse_(other)

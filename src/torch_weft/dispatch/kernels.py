@@ -6,7 +6,7 @@ import torch
 
 from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.table import COMPOSITES, RULES
-from torch_weft.dispatch import memory, transfers
+from torch_weft.dispatch import cuda_dtypes, memory, transfers
 from torch_weft.dispatch.composites import (
     composite_kernel,
     in_place_kernel,
@@ -48,6 +48,7 @@ def build_kernels() -> dict[OpOverload, Kernel]:
         op: k for op, k in kernels.items() if not has_kernel(op, "CompositeImplicitAutograd")
     }
     kernels |= primary | memory.KERNELS
+    kernels |= {op: cuda_dtypes.widening(op, kernels[op]) for op in cuda_dtypes.WIDER}
 
     copy_, to_copy = kernels.pop(aten.copy_.default), kernels.pop(aten._to_copy.default)
     kernels = {op: _resolving(op, k) if _sees_lazy_bits(op) else k for op, k in kernels.items()}

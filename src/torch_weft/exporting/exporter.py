@@ -225,7 +225,8 @@ def _type_of(tensor: torch.Tensor, batch: Any = None) -> jax.ShapeDtypeStruct:
 
 def _is_whole(tensor: torch.Tensor) -> bool:
     """Whether the tensor's value is that of its cell."""
-    is_plain = is_weft(tensor) and not (tensor.is_sparse or tensor.is_conj() or tensor.is_neg())
+    is_dense = tensor.layout == torch.strided
+    is_plain = is_weft(tensor) and is_dense and not (tensor.is_conj() or tensor.is_neg())
     return is_plain and layout_of(tensor) is cell_of(tensor).layout
 
 

@@ -28,3 +28,14 @@ def set_metaclass(builtin: type, metaclass: type) -> None:
     assert ctypes.c_void_p.from_address(type_field).value == id(type(builtin))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(metaclass))
     ctypes.c_void_p.from_address(type_field).value = id(metaclass)
+
+
+DispatchKey = _C.DispatchKey
+
+
+def let_autocast_pass_higher_order_operators() -> None:
+    """Those that exist, and those that are yet to be made."""
+    key = DispatchKey.AutocastPrivateUse1
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(key)

@@ -12,12 +12,15 @@ import ctypes
 import functools
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.internals.torch_names import PRIVATE_USE_1, DeviceGuard
 from torch_weft.patches import registry
+from torch_weft.runtime.backend import started
 from torch_weft.runtime.interrupts import hold_signals_while
 from torch_weft.runtime.session import session
 from torch_weft.runtime.threads import this_thread
@@ -61,7 +64,9 @@ class _Engine:
     def __getattr__(self, name: str) -> object:
         return getattr(self._wrapped, name)
 
-    def run_backward(self, *args: object, **kwargs: object) -> object:
+    def run_backward(self, roots: Sequence[object], *args: object, **kwargs: object) -> object:
+        is_ours = started() or any(getattr(root, "device", None) == DEVICE for root in roots)
+        has_threads = not is_ours and torch.autograd.is_multithreading_enabled()
         issuer = this_thread.issuer
         is_nested = issuer.in_backward
         if not is_nested:
@@ -71,8 +76,8 @@ class _Engine:
             issuer.in_backward = True
             # Device threads would interleave operators differently each time, and they do not
             # exist at all if a backward pass ran before this package was imported.
-            with torch.autograd.set_multithreading_enabled(False):
-                return self._wrapped.run_backward(*args, **kwargs)
+            with torch.autograd.set_multithreading_enabled(has_threads):
+                return self._wrapped.run_backward(roots, *args, **kwargs)
         except SystemError:
             if (error := vars(_taken).pop("error", None)) is None:
                 raise
@@ -87,6 +92,16 @@ class _Engine:
 )
 def _wrapped_engine(engine: object) -> _Engine:
     return _Engine(engine)
+
+
+def start_engine_without_threads() -> None:
+    """Before the device is registered: once the engine has a thread, a forked child cannot use it.
+
+    Another accelerator would start its own threads here, sooner than the program does.
+    """
+    if not (torch.cuda.device_count() or torch.xpu.device_count()):
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device="cpu", requires_grad=True).backward()
 
 
 def install() -> None:

@@ -1,5 +1,6 @@
 """DLPack, which would hand out a storage's fake address."""
 
+import weakref
 from typing import TypeGuard
 
 import torch
@@ -13,10 +14,19 @@ from torch_weft.patches.storage import for_weft
 from torch_weft.runtime.backend import backend
 
 _FAKE_ADDRESS = "It would hand out an address that has no memory behind it."
+# The storage of each exported copy that is still alive, by its address.
+_exported = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
 
 def _is_weft_tensor(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and is_weft(value)
+
+
+def _copy_to_export(tensor: torch.Tensor) -> torch.Tensor:
+    [copy] = read_with([tensor.detach()], torch.clone)
+    if copy.numel():
+        _exported[copy.data_ptr()] = copy.untyped_storage()
+    return copy
 
 
 @for_weft("torch.Tensor.__dlpack__", _FAKE_ADDRESS)
@@ -25,7 +35,7 @@ def _export(original: Original, tensor: torch.Tensor, **options: object) -> obje
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
     if options.get("copy") is False:
         raise BufferError("a weft tensor is exported as a copy: its memory is not writable")
-    return original(read_with([tensor], torch.clone)[0], **options)
+    return original(_copy_to_export(tensor), **options)
 
 
 @for_weft("torch.Tensor.__dlpack_device__", "It must name the device of the exported copy.")
@@ -36,7 +46,7 @@ def _export_device(original: Original, tensor: torch.Tensor) -> object:
 @registry.wrap("torch.utils.dlpack.to_dlpack", _FAKE_ADDRESS)
 def _to_dlpack(original: Original, data: object, *args: object, **kwargs: object) -> object:
     if _is_weft_tensor(data):
-        data = read_with([data.detach()], torch.clone)[0]
+        data = _copy_to_export(data)
     return original(data, *args, **kwargs)
 
 
@@ -51,6 +61,11 @@ def _from_dlpack(
     stays = device is None or torch.device(device).type == DEVICE.type
     if _is_weft_tensor(ext_tensor) and stays and not ext_tensor.requires_grad:
         return ext_tensor.detach().to(device, copy=bool(copy))  # an alias, as on CUDA
+    if stays and type(ext_tensor).__name__ == "PyCapsule":
+        found = original(ext_tensor)
+        assert isinstance(found, torch.Tensor)
+        is_ours = found.data_ptr() in _exported
+        return found.to(DEVICE if is_ours else device, copy=bool(copy))
     return original(ext_tensor, device=device, copy=copy)
 
 

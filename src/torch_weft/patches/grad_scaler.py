@@ -31,7 +31,8 @@ def _can_undo_step(optimizer: Optimizer) -> bool:
     for group, parameter in _updated(optimizer):
         state = optimizer.state.get(parameter, {})
         is_stateless = isinstance(optimizer, torch.optim.SGD) and not group["momentum"]
-        if not is_weft(parameter) or parameter.grad.is_sparse or not (state or is_stateless):  # type: ignore[union-attr]
+        is_dense = parameter.grad.layout == torch.strided  # type: ignore[union-attr]
+        if not (is_weft(parameter) and is_dense and (state or is_stateless)):
             return False
         for value in state.values():
             if not isinstance(value, torch.Tensor) or not (is_weft(value) or "capturable" in group):

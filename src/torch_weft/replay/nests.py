@@ -59,7 +59,9 @@ class _Context(Opaque):
 
 
 def is_device_tensor(value: Any) -> TypeGuard[torch.Tensor]:
-    return type(value) in _PLAIN_TENSORS and value.device == DEVICE and not value.is_sparse
+    return (
+        type(value) in _PLAIN_TENSORS and value.device == DEVICE and value.layout == torch.strided
+    )
 
 
 def split(

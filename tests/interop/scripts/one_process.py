@@ -123,12 +123,10 @@ def check_one_replica():
 
 
 def check_missing_names():
-    with pytest.raises(AttributeError, match=r"xla_model\.get_stablehlo: use torch_weft\.export"):
-        xm.get_stablehlo()
-    with pytest.raises(ImportError, match=r"use torch\.profiler"):
-        import torch_xla.debug.profiler  # noqa: F401
-    with pytest.raises(ImportError, match="memory_stats"):
-        from torch_xla.core.xla_model import get_memory_info  # noqa: F401
+    with pytest.raises(AttributeError, match=r"get_stablehlo_bytecode: use torch_weft\.export"):
+        xm.get_stablehlo_bytecode()
+    with pytest.raises(ImportError, match=r"use torch_weft\.call_jax"):
+        import torch_xla.core.xla_builder  # noqa: F401
 
 
 if __name__ == "__main__":

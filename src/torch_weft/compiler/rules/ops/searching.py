@@ -188,3 +188,21 @@ def histogram(
     return aten._histogramdd_from_bin_tensors(
         points, [edges], weight=weight, density=density
     ), edges
+
+
+@composite(aten._convert_indices_from_coo_to_csr.default, probe=False)
+def row_ends(rows: torch.Tensor, size: int, *, out_int32: bool) -> torch.Tensor:
+    numbers = torch.arange(size + 1, device=rows.device)
+    return torch.searchsorted(rows.long().reshape(-1), numbers, out_int32=out_int32)
+
+
+@composite(aten._convert_indices_from_csr_to_coo.default, probe=False)
+def rows_and_columns(
+    ends: torch.Tensor, columns: torch.Tensor, *, out_int32: bool, transpose: bool
+) -> torch.Tensor:
+    if ends.ndim != 1 or columns.ndim != 1:
+        return NotImplemented
+    places = torch.arange(len(columns), device=ends.device)
+    rows = torch.searchsorted(ends[1:].long(), places, right=True)
+    indices = torch.stack((columns, rows) if transpose else (rows, columns))
+    return indices.to(torch.int32 if out_int32 else torch.int64)

@@ -1,0 +1,100 @@
+"""What a mixture of experts needs: grouped products, and the dtypes of CUDA's kernels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_weft
+from tests.helpers import assert_matches_cpu, assert_same
+from tests.ops.gradients import assert_cases_match_cpu, with_gradients
+
+grouped_mm = torch._grouped_mm
+
+
+@pytest.mark.parametrize("ends", [[4, 4, 36, 40], [0, 0, 0, 40], [40, 40, 40, 40]], ids=str)
+def test_every_form_of_a_grouped_product(ends, mode):
+    offsets = torch.tensor(ends, dtype=torch.int32)
+    cases = [
+        (grouped_mm, torch.randn(40, 8), torch.randn(4, 8, 12), offsets),
+        (grouped_mm, torch.randn(40, 8), torch.randn(4, 12, 8).mT, offsets),
+        (grouped_mm, torch.randn(8, 40), torch.randn(40, 12), offsets),
+        (grouped_mm, torch.randn(4, 12, 8), torch.randn(8, 40), offsets),
+        (grouped_mm, torch.randn(4, 12, 8), torch.randn(4, 8, 4)),
+    ]
+    assert_cases_match_cpu(cases)
+
+
+def test_a_groups_nan_stays_in_that_group(compiled):
+    tokens, offsets = torch.randn(24, 8), torch.tensor([3, 20, 24], dtype=torch.int32)
+    tokens[3] = torch.nan
+    assert_cases_match_cpu([(grouped_mm, tokens, torch.randn(3, 8, 4), offsets)])
+
+
+def test_no_token_meets_every_expert(compiled):
+    offsets = torch.arange(1, 17, dtype=torch.int32).mul(64).to("weft")
+    result = grouped_mm(torch.ones(1024, 8).to("weft"), torch.ones(16, 8, 4).to("weft"), offsets)
+    [product] = [line for line in torch_weft.hlo(result).splitlines() if ".dot_general" in line]
+    assert "tensor<32x8xf32>" in product
+
+
+def test_bad_operands_are_named(compiled):
+    tokens, weights = torch.ones(4, 8).to("weft"), torch.ones(2, 8, 4).to("weft")
+    with pytest.raises(RuntimeError, match=r"\[2, 3\] groups"):
+        grouped_mm(tokens, weights, torch.ones(3, dtype=torch.int32).to("weft"))
+    with pytest.raises(RuntimeError, match="needs offsets"):
+        grouped_mm(tokens, weights)
+
+
+def test_integers_and_booleans_as_on_cuda(mode):
+    experts = torch.tensor([0, 7, 7, 3, 9], dtype=torch.int32).to("weft")
+    counts = torch.histc(experts, 8, 0, 7)
+    assert_same(counts, torch.tensor([1, 0, 0, 1, 0, 0, 0, 2], dtype=torch.int32))
+    flags = torch.eye(2, dtype=torch.bool)
+    assert_same([flags.to("weft").abs(), flags.to("weft").trace()], [flags, torch.tensor(2)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True),
+        lambda x: F.multi_margin_loss(x[0, 0], torch.arange(4, device=x.device)),
+        lambda x: F.multilabel_margin_loss(x[0, 0], torch.eye(4, device=x.device).long()),
+    ],
+)
+def test_half_precision_as_on_cuda(function, mode):
+    x = torch.randn(1, 2, 4, 4).bfloat16()
+    expected = with_gradients(lambda x: function(x.float()).bfloat16(), [x], "cpu")
+    assert_same(with_gradients(function, [x], "weft"), expected)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_a_published_architecture_trains_and_replays(family):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "moe_intermediate_size": 32, "head_dim": 8}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
+    config = AutoConfig.for_model(
+        family, vocab_size=64, use_cache=False, **sizes, **counts, **experts
+    )
+    tokens = torch.randint(64, (8, 2, 32))
+
+    def train(device):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(batch):
+            loss = model(batch, labels=batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        step = torch_weft.compile(step) if device == "weft" else step
+        return [step(batch.to(device)) for batch in tokens], list(model.parameters())
+
+    with torch_weft.configure(strict=True):
+        assert_matches_cpu(train)
+    assert torch_weft.metrics().replays
