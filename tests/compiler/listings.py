@@ -1,5 +1,6 @@
 """The IR of small programs, before and after one pass."""
 
+import dataclasses
 import textwrap
 
 import jax
@@ -28,10 +29,11 @@ def around(each, program, *shapes, **options):
     return _listing(each, ir.build(*recorded(program, *shapes, **options)), format_function)
 
 
-def around_primitive(each, function, *shapes):
+def around_primitive(each, function, *shapes, is_body=False):
     with jax_settings():
         jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, "float32") for s in shapes))
-    return _listing(each, trace_of(jaxpr, each.rewrite), format_trace)
+    trace = dataclasses.replace(trace_of(jaxpr, each.rewrite), is_body=is_body)
+    return _listing(each, trace, format_trace)
 
 
 def _listing(each, before, format_program):

@@ -15,6 +15,7 @@ from torch_weft.compiler.correctness.rounded_products import rounded_products
 from torch_weft.compiler.correctness.shallow_sums import shallow_sums
 from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
+from torch_weft.compiler.correctness.wide_barriers import wide_barriers
 from torch_weft.compiler.pipeline import passes_for
 from torch_weft.compiler.tuning.channels_last import channels_last
 from torch_weft.compiler.tuning.cross_entropy_gradient import cross_entropy_gradient
@@ -363,6 +364,29 @@ after
   %2: float32[3] = barrier(%1)
   %3: float32[4] = dynamic_update_slice(%0, %2, 1)
   return %3
+""",
+    )
+
+
+def test_wide_barriers():
+    def store(a, b):
+        return lax.optimization_barrier(a), lax.optimization_barrier(b)
+
+    assert_expected_inline(
+        around_primitive(wide_barriers, store, (4,), (256,), is_body=True),
+        """\
+before
+  %0: float32[4] = input()
+  %1: float32[256] = input()
+  %2: float32[4] = optimization_barrier(%0)
+  %3: float32[256] = optimization_barrier(%1)
+  return %2, %3
+after
+  %0: float32[4] = input()
+  %1: float32[256] = input()
+  %2: float32[4] = wide_barrier(%0)
+  %3: float32[256] = optimization_barrier(%1)
+  return %2, %3
 """,
     )
 

@@ -7,6 +7,7 @@ import platform
 import re
 import subprocess
 import tomllib
+from contextlib import nullcontext
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ from torch_weft.compiler import pipeline
 from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_nan
 from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
 from torch_weft.compiler.correctness.stored_updates import stored_updates
+from torch_weft.compiler.correctness.wide_barriers import wide_barriers
 from torch_weft.platforms import CPU
 
 sdpa = F.scaled_dot_product_attention
@@ -269,6 +271,28 @@ def test_a_workaround_runs_exactly_where_xla_is_wrong(workaround, program, input
         result, _ = pipeline.compile(graph, scalars, bare).executable(*arrays)
     is_wrong = not np.allclose(result, program(*inputs), equal_nan=True)
     assert is_wrong == (workaround in CPU.target().primitive_passes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.bool])
+def test_a_write_to_a_slice_in_a_small_loop(compiled, dtype):
+    def spread(x):
+        def turn(i, x):
+            return jax.lax.dynamic_update_slice(x, x[:2][::-1], (i,))
+
+        return jax.lax.fori_loop(0, 3, turn, x)
+
+    result = torch_weft.call_jax(spread, torch.arange(4).to("weft", dtype))
+    assert_same(result, torch.tensor([1, 0, 0, 1]).to(dtype))
+
+
+def test_barriers_are_widened_exactly_where_xla_fails():
+    def squares(x, turns):
+        return jax.lax.fori_loop(0, turns, lambda _, x: jax.lax.optimization_barrier(x * x) + x, x)
+
+    lowered = jax.jit(squares).lower(jax.device_put(np.ones(4), jax.devices("cpu")[0]), 3)
+    is_widened = wide_barriers in CPU.target().primitive_passes
+    with pytest.raises(RuntimeError, match="opt-barrier") if is_widened else nullcontext():
+        lowered.compile(dict(CPU.target().xla_options))
 
 
 @on_x86

@@ -193,7 +193,8 @@ CALLS = {
     ],
     "_grouped_mm": [lambda t: aten._grouped_mm(t(6, 4), t(2, 4, 4), t.of([1, 6], torch.int32))],
     "_int_mm": [
-        lambda t: aten._int_mm(*(t.integers(-128, 128, 32, 32, dtype=torch.int8) for _ in "ab"))
+        lambda t: aten._int_mm(*(t.integers(-128, 128, 32, 32, dtype=torch.int8) for _ in "ab")),
+        lambda t: aten._int_mm(*(t.integers(-128, 128, n, 32, dtype=torch.int8) for n in (1, 32))),
     ],
     "_standard_gamma_grad": [lambda t: aten._standard_gamma_grad(t(9).exp(), t(9).exp())],
     "_transform_bias_rescale_qkv": [

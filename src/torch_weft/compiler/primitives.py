@@ -55,6 +55,7 @@ class Trace:
     constants: Mapping[Variable, object]
     steps: tuple[Step, ...]
     outputs: tuple[Variable, ...]
+    is_body: bool = False  # of a loop or a branch
 
     def __call__(self, *arrays: Array) -> list[Array]:
         values: dict[Variable, Any] = {**self.constants}
@@ -139,6 +140,6 @@ def _bind(equation: core.JaxprEqn, params: dict[str, Any], scope: Any, *operands
 
 
 def _rewritten(body: Any, rewrite_body: Callable[[Trace], Trace]) -> Any:
-    trace = rewrite_body(trace_of(body, rewrite_body))
+    trace = rewrite_body(dataclasses.replace(trace_of(body, rewrite_body), is_body=True))
     types = [ArrayType(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in body.in_avals]
     return jax.make_jaxpr(lambda *arrays: trace(*arrays))(*types)

@@ -10,6 +10,7 @@ from torch_weft.compiler.correctness.rounded_products import rounded_products
 from torch_weft.compiler.correctness.shallow_sums import shallow_sums
 from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
+from torch_weft.compiler.correctness.wide_barriers import wide_barriers
 from torch_weft.compiler.rules.dtypes import Array
 from torch_weft.compiler.tuning.narrow_products import narrow_products
 from torch_weft.compiler.tuning.stored_chains import stored_chains
@@ -46,6 +47,7 @@ class Cpu(Platform):
         exponentials_of_nan,
         rounded_products,
         shallow_sums,
+        wide_barriers,  # last, since the others leave barriers
     )
     rules = (
         rules.widened_factors,
