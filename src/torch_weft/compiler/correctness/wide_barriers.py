@@ -17,7 +17,7 @@ from torch_weft.compiler.rules.dtypes import Array
 _SMALL_LOOP_BYTES = 1024
 
 
-@workaround(XlaFault("unreported", first=(0, 10), fixed=(0, 12, 2)))
+@workaround(XlaFault("unreported", first=(0, 10), fixed=(0, 12, 1)))
 def wide_barriers(trace: Trace) -> Trace:
     if not trace.is_body:
         return trace
