@@ -47,9 +47,12 @@ def test_parameters_and_their_state_are_updated_in_place():
     assert not re.search(r"f32\[\d+,768\]\S* copy\(", gpt().hlo)
 
 
-def test_a_bias_is_added_by_cublas():
+def test_a_bias_is_added_by_the_products_kernel():
     report = torch_weft.dry_run(F.linear, meta(512, 256), meta(1024, 256), meta(1024))
-    assert '"epilogue":"BIAS"' in report.hlo and "f32[512,1024]" not in report.hlo
+    entry = report.hlo.partition("\nENTRY ")[2]
+    assert len(re.findall(r"\[512,1024\].* (?:fusion|custom-call)\(", entry)) == 1
+    assert "f32[512,1024]" not in stored_types(report)
+    assert '"epilogue":"BIAS"' in gpt().hlo
 
 
 @pytest.mark.parametrize("form", ["causal", "masked", "additive", "grouped"])
