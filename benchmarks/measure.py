@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from benchmarks import starts, workloads
 from benchmarks.engines import (
@@ -67,6 +67,14 @@ def hot(name: str, engine: Engine) -> Figures:
     return figures
 
 
+def _convolution_gradient_flops(
+    grad: torch.Size, x: torch.Size, weight: torch.Size, *rest: Any, **options: object
+) -> int:
+    """PyTorch's own count takes a grouped convolution for a dense one."""
+    *_, is_transposed, _, _, wanted = rest
+    return conv_flop_count(list(x), list(weight), list(grad), is_transposed) * sum(wanted[:2])
+
+
 def ceiling(name: str, engine: Engine) -> Figures:
     """The operations in one step's products; or the least time that its traffic could take."""
     if name == "sim":  # it must read two grids and write two
@@ -76,10 +84,11 @@ def ceiling(name: str, engine: Engine) -> Figures:
         return {"step": min(copies), "rate": f"{2 * source.nbytes / min(copies) / 1e9:.0f} GB/s"}
     job = make_job(name, engine)
     loop = loop_of(job, engine)
+    counts = {torch.ops.aten.convolution_backward: _convolution_gradient_flops}
     # The counter knows attention only as the matrix products of its plain form.
     with (
         nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
-        FlopCounterMode(display=False) as flops,
+        FlopCounterMode(display=False, custom_mapping=counts) as flops,
     ):
         loop.step()
     is_mixed = isinstance(job, workloads.Training) and job.mixed_precision
@@ -89,6 +98,8 @@ def ceiling(name: str, engine: Engine) -> Figures:
 
 def product_rate(dtype: str, engine: Engine) -> Figures:
     """The best of many large products, in operations per second."""
+    if engine.is_weft:  # or a lone product would be left to ATen
+        sys.modules["torch_weft"].configure(mode="compiled")
 
     def seconds(size: int, repeats: int) -> float:
         matrix = torch.randn(size, size, dtype=getattr(torch, dtype)).to(engine.device)
