@@ -19,7 +19,7 @@ from torch_weft.graph.tape import Cell
 from torch_weft.internals.capture_names import version_of
 from torch_weft.internals.storages import set_versions
 from torch_weft.replay.compiled import CompiledFunction
-from torch_weft.replay.ledger import LIBRARY_PATHS
+from torch_weft.replay.objects import LIBRARY_PATHS
 from torch_weft.runtime.metrics import counters
 
 Undo = Callable[[], object]

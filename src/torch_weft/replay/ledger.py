@@ -14,18 +14,15 @@ import inspect
 import io
 import itertools
 import operator
-import os
 import random
 import re
-import sysconfig
 import threading
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from types import (
     BuiltinMethodType,
     CellType,
     FunctionType,
-    GeneratorType,
     GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
@@ -46,25 +43,26 @@ from torch_weft.internals.capture_names import (
     TENSOR_HOOKS,
     dynamo_stance,
     script_attributes,
-    wrapped_in_cache,
 )
 from torch_weft.replay import places
 from torch_weft.replay.nests import IMMUTABLE_TYPE, Unreplayable, is_device_tensor
+from torch_weft.replay.objects import (
+    ATOMS,
+    SEQUENCES,
+    holds_references,
+    is_dictionary_view,
+    is_plain_key,
+    keeps_attributes_as_items,
+    parts_of,
+    table_of,
+    unproxied,
+)
 from torch_weft.replay.places import MISSING, Place, Seen
 
 HOST_DRAW = "it draws random numbers on the host"
 MAX_PLACES = 200_000  # more would take longer to check than most steps take to run
 MAX_ARRAY_BYTES = 16 << 20
-LIBRARY_PATHS = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    *(os.path.dirname(os.path.dirname(path)) + os.sep for path in (__file__, torch.nn.__file__)),
-)
-ATOMS = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, object, type(...)}
-    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
-)
 _DICTS = (dict, collections.OrderedDict)
-_SEQUENCES = (list, collections.deque)
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview, io.StringIO, io.BytesIO)
 _HOST_GENERATORS = (
     random.Random,
@@ -75,9 +73,7 @@ _HOST_GENERATORS = (
 )
 _WRAPPERS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod, property)
 _NAMESPACES = (type, ModuleType, FunctionType, torch.Tensor, threading.local)
-_HEAP_TYPE = 1 << 9  # a flag of a class
 _PLAIN_KEYS = frozenset({str, int})
-_ITEM_METHODS = ("get", "__getitem__", "__setitem__")
 _NAME, _MAX_NAME = re.compile(r"[^\W\d]\w*"), 1000
 
 
@@ -87,11 +83,6 @@ class Listener(Protocol):
     def found_tensor(self, tensor: torch.Tensor) -> None: ...
 
     def found_variable(self, seen: Seen) -> None: ...
-
-
-def table_of(proxy: object) -> Any:
-    """The mapping behind a `mappingproxy`."""
-    return gc.get_referents(proxy)[0]
 
 
 class Ledger:
@@ -185,7 +176,7 @@ class Ledger:
         elif issubclass(kind, weakref.ref):
             self.see(Place(weakref.ref.__call__, value), label)
         elif kind in weakref.ProxyTypes:
-            self.adopt(_unproxied(value), label)
+            self.adopt(unproxied(value), label)
         elif kind is contextvars.ContextVar:
             self.see(Place(places.context_value, value), label)
         elif kind in SCRIPT_TYPES:
@@ -239,7 +230,7 @@ class Ledger:
             self.class_attribute(owner.__self_class__, name, in_every_base=True)
             return
         if kind in weakref.ProxyTypes:
-            self.attribute(_unproxied(owner), name)
+            self.attribute(unproxied(owner), name)
             return
         if kind is MethodType:
             self.attribute(owner.__func__, name)
@@ -281,7 +272,7 @@ class Ledger:
             self.see(Place(places.entry, namespace, name), label)
         if is_tensor or isinstance(owner, _BUFFERS):
             self.open(owner)
-        elif isinstance(owner, dict) and _keeps_attributes_as_items(type(owner)):
+        elif isinstance(owner, dict) and keeps_attributes_as_items(type(owner)):
             self.item(owner, name)
 
     def namespace(self, owner: object, is_fixed: bool = False) -> dict[str, object] | None:
@@ -302,7 +293,7 @@ class Ledger:
     # Containers
 
     def item(self, container: Any, key: object) -> None:
-        container = _unproxied(container)
+        container = unproxied(container)
         if type(container) is MappingProxyType:
             if self.is_old(table := table_of(container)) and type(table) is dict:
                 self.see(Place(places.fixed_entry, table, key), f"{self.label(table)}[{key!r}]")
@@ -310,10 +301,10 @@ class Ledger:
                 self.item(table, key)
         elif id(container) not in self._old:
             return
-        elif issubclass(type(container), dict) and _is_plain_key(key):
+        elif issubclass(type(container), dict) and is_plain_key(key):
             shown = repr(key) if type(key) in _PLAIN_KEYS else "..."
             self.see(Place(places.entry, container, key), f"{self.label(container)}[{shown}]")
-        elif type(container) in _SEQUENCES and type(key) is int:
+        elif type(container) in SEQUENCES and type(key) is int:
             if key < 0:
                 self.length(container)
                 key += len(container)
@@ -323,14 +314,14 @@ class Ledger:
 
     def before_insertion(self, table: object, key: object) -> None:
         """Its keys could not be noted later, and the step may yet take this one out again."""
-        is_table = isinstance(table, dict) and self.is_old(table) and _is_plain_key(key)
+        is_table = isinstance(table, dict) and self.is_old(table) and is_plain_key(key)
         if is_table and places.entry(table, key) is MISSING:  # type: ignore[arg-type]
             self.open(table)
 
     def length(self, container: Any) -> None:
-        container = _unproxied(container)
+        container = unproxied(container)
         kind = type(container)
-        is_sized_in_c = issubclass(kind, (dict, set, *_SEQUENCES)) and not isinstance(
+        is_sized_in_c = issubclass(kind, (dict, set, *SEQUENCES)) and not isinstance(
             kind.__len__, FunctionType
         )
         if not is_sized_in_c:
@@ -341,9 +332,9 @@ class Ledger:
 
     def open(self, value: Any) -> None:
         """C code reads or changes what `value` holds, but not what those things hold."""
-        value = _unproxied(value)
+        value = unproxied(value)
         kind = type(value)
-        if kind is MappingProxyType or (kind.__name__.startswith(("dict_", "odict_"))):
+        if is_dictionary_view(kind):
             for part in gc.get_referents(value):
                 self.open(part)
         if id(value) not in self._old or id(value) in self._opened:
@@ -352,11 +343,11 @@ class Ledger:
         label = self.label(value)
         if issubclass(kind, dict):
             self._open_dictionary(value, label)
-        elif kind in _SEQUENCES:
+        elif kind in SEQUENCES:
             self.length(value)
             for index in range(len(value)):
                 self.item(value, index)
-        elif issubclass(kind, (set, *_SEQUENCES)):
+        elif issubclass(kind, (set, *SEQUENCES)):
             self.see(Place(places.members, value), f"the members of {label}")
         elif issubclass(kind, (torch.Tensor, *_BUFFERS)):
             self._open_array(value, label)
@@ -370,7 +361,7 @@ class Ledger:
                 raise Unreplayable(f"it advances the iterator {label}")
         elif issubclass(kind, SimpleNamespace):
             self.open(self.namespace(value))
-        elif _holds_references(value):
+        elif holds_references(value):
             self.see(Place(places.referents, value), f"the contents of {label}")
 
     def _open_dictionary(self, table: dict[object, object], label: str) -> None:
@@ -407,7 +398,7 @@ class Ledger:
         namespaces: list[object] = []
         names: set[str] = set()
         while pending:
-            value = _unproxied(pending.pop())
+            value = unproxied(pending.pop())
             kind = type(value)
             if kind is str and with_attributes:
                 new = set(_NAME.findall(value[:_MAX_NAME])) - names
@@ -417,7 +408,7 @@ class Ledger:
                 continue
             met[id(value)] = value
             self.open(value)
-            pending += _parts_of(value)
+            pending += parts_of(value)
             if with_attributes and issubclass(kind, _NAMESPACES):
                 namespaces.append(value)
                 pending += self._named_attributes([value], names)
@@ -448,56 +439,3 @@ class Ledger:
         if self.is_old(owner):
             return [*found, self.namespace(owner)]
         return [*found, Place(object.__getattribute__, owner, "__dict__").value()]
-
-
-def _unproxied(value: Any) -> Any:
-    return value.__repr__.__self__ if type(value) in weakref.ProxyTypes else value
-
-
-def _parts_of(value: Any) -> Iterable[object]:
-    """What C code can reach through `value` without naming an attribute."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        return (*dict.keys(value), *dict.values(value))
-    if issubclass(kind, (tuple, set, frozenset, *_SEQUENCES)):
-        return places.members(value)
-    if kind is SimpleNamespace:
-        return [vars(value)]
-    is_method_in_c = kind is MethodType and type(value.__func__) is not FunctionType
-    if is_method_in_c or kind in (BuiltinMethodType, MethodWrapperType):
-        return [value.__self__]
-    if kind in (operator.attrgetter, operator.methodcaller):
-        return [repr(value)]  # it has the names
-    return gc.get_referents(value) if _holds_references(value) or kind is functools.partial else ()
-
-
-def _keeps_attributes_as_items(kind: type) -> bool:
-    """As after `__getattr__ = dict.get`, which runs no Python."""
-    methods = (getattr(kind, name, None) for name in ("__getattr__", "__setattr__"))
-    return any(getattr(method, "__name__", "") in _ITEM_METHODS for method in methods)
-
-
-def _is_plain_key(key: object) -> bool:
-    """Whether a guard may keep `key`, and look it up without running the user's code."""
-    if type(key) is tuple:
-        return all(map(_is_plain_key, key))
-    return type(key) in ATOMS or isinstance(key, type | FunctionType | str)
-
-
-def _holds_references(value: object) -> bool:
-    """For the standard library's iterators, views, queues and caches, which are written in C."""
-    kind = type(value)
-    if (function := wrapped_in_cache(value)) is not None:
-        return not _is_library_function(function)
-    is_in_c = kind.__flags__ & IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE
-    if not is_in_c or kind is GeneratorType:
-        return False
-    is_holder = kind.__module__ in ("itertools", "_queue", "operator", "_collections")
-    is_view = kind is MappingProxyType or kind.__name__.startswith(("dict_", "odict_"))
-    return is_holder or is_view or (kind.__module__ == "builtins" and issubclass(kind, Iterator))
-
-
-def _is_library_function(function: Callable[..., object]) -> bool:
-    """A library's cache holds what its function would compute again, and others fill it too."""
-    code = getattr(function, "__code__", None)
-    return code is None or code.co_filename.startswith(LIBRARY_PATHS)

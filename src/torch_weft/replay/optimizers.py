@@ -25,8 +25,9 @@ from torch_weft.internals.capture_names import version_of
 from torch_weft.patches import registry
 from torch_weft.replay import places
 from torch_weft.replay.effects import Effect, Schedule, StepCounts, schedulers_in
-from torch_weft.replay.ledger import ATOMS, Ledger
+from torch_weft.replay.ledger import Ledger
 from torch_weft.replay.nests import Unreplayable, is_device_tensor
+from torch_weft.replay.objects import ATOMS
 from torch_weft.replay.places import MISSING, Place
 from torch_weft.replay.tensor_scalars import Comparison, TensorScalars, extreme
 from torch_weft.runtime.interrupts import uninterrupted

@@ -27,8 +27,9 @@ from torch_weft.internals.frames import ARE_FRAMES_READABLE, Slots, open_frame
 from torch_weft.patches import autograd, registry
 from torch_weft.replay import bytecode, calls, places
 from torch_weft.replay.bytecode import Action, Step
-from torch_weft.replay.ledger import ATOMS, HOST_DRAW, LIBRARY_PATHS, Ledger
+from torch_weft.replay.ledger import HOST_DRAW, Ledger
 from torch_weft.replay.nests import Unreplayable
+from torch_weft.replay.objects import ATOMS, LIBRARY_PATHS
 from torch_weft.replay.places import Place
 from torch_weft.runtime.events import UNKNOWN_SITE
 from torch_weft.types import Args, Kwargs
