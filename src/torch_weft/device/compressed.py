@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torch_weft.device import sparse
-from torch_weft.dispatch.fallback import run_on_cpu
 from torch_weft.internals.sparse_names import borrowed_kernel, from_parts, operators_for, parts
 from torch_weft.internals.torch_names import OpOverload
 from torch_weft.types import Kernel
@@ -20,23 +19,19 @@ _PORTABLE = """
     _nnz ccol_indices clone col_indices copy crow_indices dense_dim empty empty_like fill resize
     resize_as_sparse row_indices sparse_dim values zero
 """
+_ON_VALUES = (aten.mul.Scalar, aten.mul_.Scalar, aten.sum.default)
 
 
 def install(library: torch.library.Library) -> None:
-    portable, own = {*_PORTABLE.split(), *sparse.KEEPING_ZERO.split()}, _own_kernels()
-    for op in operators_for("SparseCsrCPU"):
-        if "_sparse_mm_reduce" in str(op):  # on a copy, the CPU's gradient would crash
-            kernel: Kernel = _refuse_reduction
-        elif op in own:
-            kernel = _for_matrices(op, own[op])
-        elif op.overloadpacket.__name__.removesuffix("_") in portable or op in _ON_VALUES:
-            kernel = borrowed_kernel(op, "SparseCsrCPU")
-        else:
-            kernel = functools.partial(run_on_cpu, op)
-        library.impl(op, kernel, "SparseCsrPrivateUse1")
+    own = {op: _for_matrices(op, function) for op, function in _own_kernels().items()}
+    own |= {op: borrowed_kernel(op, "SparseCsrCPU") for op in _ON_VALUES}
+    # On a copy, the CPU's gradient of these would crash.
+    reductions = (op for op in operators_for("SparseCsrCPU") if "_sparse_mm_reduce" in str(op))
+    own |= dict.fromkeys(reductions, _refuse_reduction)
+    sparse.register_layout(library, "SparseCsr", own, _PORTABLE)
     for op in (aten._to_sparse_csr.default, aten._to_sparse_csc.default):
         for key in ("PrivateUse1", "SparsePrivateUse1"):
-            library.impl(op, _for_matrices(op, own[op]), key)
+            library.impl(op, own[op], key)
 
 
 def _refuse_reduction(*args: object) -> NoReturn:
@@ -49,10 +44,9 @@ def _for_matrices(op: OpOverload, function: Kernel) -> Kernel:
     def kernel(*args: object, **kwargs: object) -> object:
         others = [x for x in args if isinstance(x, Tensor) and x.layout != torch.strided]
         is_plain = all(x.ndim == x.sparse_dim() == 2 and x.layout not in _BLOCKED for x in others)
-        result = function(*args, **kwargs) if is_plain else NotImplemented
-        return run_on_cpu(op, *args, **kwargs) if result is NotImplemented else result
+        return function(*args, **kwargs) if is_plain else NotImplemented
 
-    return kernel
+    return sparse.or_fallback(op, kernel)
 
 
 def _as_coo(x: Tensor) -> Tensor:
@@ -152,9 +146,6 @@ def _addmv(x: Tensor, a: Tensor, b: Tensor, *, out: Tensor, **factors: complex) 
 
 def _to_dense(x: Tensor, dtype: torch.dtype | None = None, masked_grad: object = None) -> Tensor:
     return _as_coo(x).to_dense(dtype)
-
-
-_ON_VALUES = (aten.mul.Scalar, aten.mul_.Scalar, aten.sum.default)
 
 
 def _own_kernels() -> dict[OpOverload, Kernel]:

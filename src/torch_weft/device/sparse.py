@@ -27,7 +27,7 @@ _PORTABLE = """
     norm permute pow resize_as_sparse sparse_dim sparse_resize sparse_resize_and_clear sum unsqueeze
     values view_as_complex view_as_real zero zeros
 """
-KEEPING_ZERO = """
+_KEEPING_ZERO = """
     abs asin asinh atan atanh ceil conj_physical deg2rad erf erfinv expm1 floor frac isinf isnan
     isneginf isposinf log1p nan_to_num neg rad2deg relu round sgn sign signbit sin sinh sqrt tan
     tanh threshold_backward trunc
@@ -35,18 +35,25 @@ KEEPING_ZERO = """
 
 
 def install(library: torch.library.Library) -> None:
-    """Every operator that the CPU has for sparse tensors gets a kernel, or the counted fallback."""
-    portable, own = {*_PORTABLE.split(), *KEEPING_ZERO.split()}, _own_kernels()
-    for op in operators_for("SparseCPU"):
-        if op in own:
-            kernel = _or_fallback(op, own[op])
-        elif op.overloadpacket.__name__.removesuffix("_") in portable:
-            kernel = borrowed_kernel(op, "SparseCPU")
-        else:
-            kernel = functools.partial(run_on_cpu, op)
-        library.impl(op, kernel, "SparsePrivateUse1")
+    own = {op: or_fallback(op, function) for op, function in _own_kernels().items()}
+    register_layout(library, "Sparse", own, _PORTABLE)
     for op in (aten._to_sparse.default, aten._to_sparse.sparse_dim):
         library.impl(op, borrowed_kernel(op, "CPU"), "PrivateUse1")
+
+
+def register_layout(
+    library: torch.library.Library, key: str, own: dict[OpOverload, Kernel], portable: str
+) -> None:
+    """Every operator that the CPU has for the layout gets a kernel, or the counted fallback."""
+    borrowed = {*portable.split(), *_KEEPING_ZERO.split()}
+    for op in operators_for(f"{key}CPU"):
+        if op in own:
+            kernel = own[op]
+        elif op.overloadpacket.__name__.removesuffix("_") in borrowed:
+            kernel = borrowed_kernel(op, f"{key}CPU")
+        else:
+            kernel = functools.partial(run_on_cpu, op)
+        library.impl(op, kernel, f"{key}PrivateUse1")
 
 
 def coalesce(x: Tensor) -> Tensor:
@@ -182,7 +189,7 @@ def _storing(function: Kernel) -> Kernel:
     return kernel
 
 
-def _or_fallback(op: OpOverload, function: Kernel) -> Kernel:
+def or_fallback(op: OpOverload, function: Kernel) -> Kernel:
     def kernel(*args: object, **kwargs: object) -> object:
         result = function(*args, **kwargs)
         return run_on_cpu(op, *args, **kwargs) if result is NotImplemented else result

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from torch_weft.dispatch.tensors import DEVICE_TYPE
+from torch_weft.dispatch.tensors import DEVICE_TYPE, is_weft
 from torch_weft.internals.ecosystem_names import DispatchKey
 from torch_weft.patches import registry
 
@@ -15,7 +15,7 @@ _ON_IMPORT = f"import {_MODULE}"
 @registry.replace(f"{_MODULE}._validate_device", "It has a fixed list of devices.", when=_ON_IMPORT)
 def _accepting_the_device(original: registry.Original) -> registry.Original:
     def validate(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-        if query.device.type != DEVICE_TYPE:
+        if not is_weft(query):
             original(query, key, value)
 
     return validate

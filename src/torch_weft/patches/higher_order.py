@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from torch_weft.dispatch.tensors import DEVICE_TYPE
+from torch_weft.dispatch.tensors import is_weft
 from torch_weft.internals.ecosystem_names import let_autocast_pass_higher_order_operators
 from torch_weft.internals.torch_names import OpOverload, has_kernel, pytree
 from torch_weft.patches import registry
@@ -15,7 +15,7 @@ _SCAN = "torch._higher_order_ops.associative_scan"
 
 def _is_on_device(nest: object) -> bool:
     leaves = pytree.tree_leaves(nest)
-    return any(isinstance(x, torch.Tensor) and x.device.type == DEVICE_TYPE for x in leaves)
+    return any(isinstance(x, torch.Tensor) and is_weft(x) for x in leaves)
 
 
 @registry.change(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_weft.dispatch.tensors import DEVICE_TYPE
+from torch_weft.dispatch.tensors import is_weft
 from torch_weft.patches import registry
 
 
@@ -35,7 +35,7 @@ def _through_padding(
     **options: Any,
 ) -> object:
     operands = query, key, value
-    is_ours = query.device.type == DEVICE_TYPE and attn_mask is None
+    is_ours = is_weft(query) and attn_mask is None
     if not (is_ours and all(map(_is_packed_by_position, operands))):
         return original(*operands, attn_mask, dropout_p, is_causal, **options)
     (q, _), (k, is_key), (v, _) = map(_padded, operands)

@@ -19,6 +19,8 @@ _MAX_WAITS, _WAIT_SECONDS = 32, 1e-4
 _GROWTH_BYTES = 32 << 20
 _heap_end = 0
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+if _glibc is not None:
+    _glibc.sbrk.restype = ctypes.c_void_p
 
 
 def share_one_arena() -> None:
@@ -45,7 +47,6 @@ def release_if_grown() -> None:
     """A heap that still grows has holes which its blocks do not fit, and which would stay."""
     global _heap_end
     if _glibc is not None:
-        _glibc.sbrk.restype = ctypes.c_void_p
         if (end := _glibc.sbrk(ctypes.c_ssize_t(0))) > _heap_end + _GROWTH_BYTES:
             release_freed_memory()
             _heap_end = end

@@ -127,6 +127,8 @@ def check_missing_names():
         xm.get_stablehlo_bytecode()
     with pytest.raises(ImportError, match=r"use torch_weft\.call_jax"):
         import torch_xla.core.xla_builder  # noqa: F401
+    with pytest.raises(ImportError, match=r"use torch_weft\.export"):
+        from torch_xla.core.xla_model import get_stablehlo_bytecode  # noqa: F401
 
 
 if __name__ == "__main__":
