@@ -20,7 +20,7 @@ def exact_quotient(x: Array, y: Array) -> Array | None:
 
 @matmul.biased_product.tuned
 def cublas_bias(a: Array, b: Array, bias: Array) -> Array | None:
-    """cuBLAS adds the bias in float32 and rounds once, so no float32 product is stored."""
+    """No float32 product is stored. cuBLAS rounds once; Triton, if XLA picks it, twice."""
     is_narrow = a.dtype in (jnp.float16, jnp.bfloat16)
     is_thick = min(*a.shape, b.shape[1]) >= _LEAST_FOR_CUBLAS
     return a @ b + bias if is_narrow and is_thick and bias.shape == b.shape[1:] else None
