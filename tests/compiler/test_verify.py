@@ -95,6 +95,16 @@ def test_the_interpreters_own_error_in_a_long_product_is_no_difference(verified,
     assert_same(found, torch.full((10, 6), 1.006))
 
 
+def test_the_interpreters_own_error_in_a_confident_softmax_is_no_difference(verified, compiled):
+    scores = torch.full((4, 200_000), -17.5)
+    scores[:, 0] = 0  # as above
+    targets, gradients = torch.zeros(4, dtype=torch.int64), []
+    for x in (scores.to("weft"), scores.double()):
+        loss = F.cross_entropy(x.requires_grad_(), targets.to(x.device))
+        gradients += torch.autograd.grad(loss, x)
+    assert_same(gradients[0], gradients[1].float())
+
+
 def test_only_the_first_run_is_interpreted_and_errors_are_the_usual_ones(
     verified, compiled, monkeypatch
 ):

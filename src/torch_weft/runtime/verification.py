@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_weft.compiler.operators import PRODUCTS
+from torch_weft.compiler.rules.table import aten
 from torch_weft.graph.nodes import Builtin, Call, Graph
 from torch_weft.graph.tape import Segment
 from torch_weft.runtime import faults, launches
@@ -21,6 +22,17 @@ from torch_weft.runtime.rounding import Distance, nudged, relative_errors
 from torch_weft.runtime.threads import this_thread
 
 _NUDGED_RUNS = 8  # at most: they stop once they have explained every difference
+_LONG_SUMS = (
+    *PRODUCTS,
+    aten.sum.default,
+    aten.sum.dim_IntList,
+    aten.mean.default,
+    aten.mean.dim,
+    aten._softmax.default,
+    aten._log_softmax.default,
+    aten._softmax_backward_data.default,
+    aten._log_softmax_backward_data.default,
+)
 
 
 class VerificationError(RuntimeError):
@@ -59,10 +71,10 @@ def first_run(segment: Segment, program: Program) -> list[Buffer]:
 
 
 def _in_float64(call: Call, operand: Buffer) -> Buffer:
-    """PyTorch's own long products can be hundreds of last places off, which no nudge shows."""
+    """PyTorch's own long sums can be hundreds of last places off, which no nudge shows."""
     launches.settle()
-    is_float32_product = call.op in PRODUCTS and operand.layout.dtype is torch.float32
-    if operand.fault or not (is_float32_product and uses_torch_kernels()):
+    is_float32_sum = call.op in _LONG_SUMS and operand.layout.dtype is torch.float32
+    if operand.fault or not (is_float32_sum and uses_torch_kernels()):
         return operand
     return Buffer(operand.layout, tensor=operand.as_tensor().double())
 
