@@ -63,17 +63,27 @@ class Call:
         self, tensors: Iterable[object], scalars: Iterable[object]
     ) -> tuple[list[Any], dict[str, Any]]:
         """The operator's arguments, with the holes filled in order."""
-        fillers = {Hole.TENSOR: iter(tensors), Hole.SCALAR: iter(scalars)}
-        args = [_fill(arg, fillers) for arg in self.args]
-        return args, {name: _fill(arg, fillers) for name, arg in self.kwargs.items()}
+        holes = iter(tensors), iter(scalars)
+        args = _filled(self.args, *holes)
+        if not self.kwargs:
+            return args, {}
+        return args, dict(zip(self.kwargs, _filled(self.kwargs.values(), *holes), strict=True))
 
 
-def _fill(arg: object, fillers: dict[Hole, Iterator[object]]) -> object:
-    if type(arg) is Hole:
-        return next(fillers[arg])
-    if type(arg) is list:
-        return [next(fillers[item]) if type(item) is Hole else item for item in arg]
-    return arg
+_TENSOR, _SCALAR = Hole.TENSOR, Hole.SCALAR  # looking up an enum's member is slow
+
+
+def _filled(args: Iterable[Any], tensors: Iterator[object], scalars: Iterator[object]) -> list[Any]:
+    filled = []
+    for arg in args:
+        if arg is _TENSOR:
+            arg = next(tensors)
+        elif arg is _SCALAR:
+            arg = next(scalars)
+        elif type(arg) is list:
+            arg = _filled(arg, tensors, scalars)
+        filled.append(arg)
+    return filled
 
 
 Node = tuple[Call, tuple[int, ...], tuple[Scalar, ...]]  # the call, its operands, its scalars

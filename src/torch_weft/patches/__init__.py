@@ -7,6 +7,7 @@ from torch_weft.patches import (
     accelerator,
     autograd,
     checkpoint,
+    collector,
     data_parallel,
     default_dtype,
     dlpack,
@@ -29,6 +30,7 @@ def install(aten: torch.library.Library) -> None:
     autograd.install()
     default_dtype.install()
     checkpoint.install()
+    collector.install()
     for module in (
         accelerator,
         data_parallel,

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 
 import jax
 import torch
@@ -43,6 +44,7 @@ class Backend:
 
 _backend: Backend | None = None
 _in_bad_fork = False
+on_start: list[Callable[[], None]] = []
 
 
 def backend() -> Backend:
@@ -50,6 +52,8 @@ def backend() -> Backend:
     if _backend is None:
         refuse_bad_fork()
         _backend = _start(options.platform)
+        for prepare in on_start:
+            prepare()
     return _backend
 
 

@@ -1,5 +1,6 @@
 """Computed values, and their passage between PyTorch's memory and XLA's."""
 
+import operator
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from torch_weft.internals.torch_names import restride
 from torch_weft.platforms.base import through_host
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.faults import Fault
+
+fault_of = operator.attrgetter("fault")
 
 
 class Buffer:

@@ -1,10 +1,5 @@
-"""Runs a graph node by node: with PyTorch's kernels where it can, else with a program per node.
+"""Runs a graph node by node: with PyTorch's kernels where it can, else with a program per node."""
 
-An interrupted run can start again, since the graph's inputs are whole. Only the closing updates,
-such as an optimizer's, may overwrite those that are donated, which spares a copy of every weight.
-"""
-
-import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,20 +9,18 @@ import torch
 from torch_weft.compiler.rules.schemas import returns_self
 from torch_weft.compiler.rules.table import rule_for
 from torch_weft.graph.layout import Layout, row_major
-from torch_weft.graph.nodes import Builtin, Call, Graph, Scalar
+from torch_weft.graph.nodes import Builtin, Call, Scalar
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import OpOverload, entry_point, has_kernel
 from torch_weft.runtime import faults, launches
 from torch_weft.runtime.backend import backend
-from torch_weft.runtime.buffers import Buffer, allocate, view_of
+from torch_weft.runtime.buffers import Buffer, allocate, fault_of, view_of
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.programs import programs
-from torch_weft.runtime.ranks import members_of
+from torch_weft.runtime.schedule import schedule
 
-_BORROWED = (Builtin.INPUT, Builtin.READ_VIEW)
-_WORTH_OVERWRITING = 16 << 20  # bytes
-_MAX_CLOSING_PASSES = 16  # over the donated bytes; Adam makes three
+_READ_VIEW, _WRITE_VIEW = Builtin.READ_VIEW, Builtin.WRITE_VIEW
 Results = list[Buffer | None]
 Disturb = Callable[[Call, Buffer], Buffer]
 
@@ -42,88 +35,36 @@ def interpret(
 
     With `before_overwriting`, inputs may be overwritten, and it is called once if they will be.
     """
-    graph = segment.graph
-    values = dict(zip(graph.input_slots(), segment.inputs, strict=True))
-    order = graph.needed()
-    closing = _first_closing_update(graph, order) if before_overwriting and with_torch else None
-    for slot, dead, reusable in _schedule(graph, order, closing):
-        if before_overwriting and slot == closing:
+    inputs, steps, closing = schedule(segment.graph, bool(before_overwriting and with_torch))
+    values: list[Any] = [None] * len(segment.scalars)
+    for slot, buffer in zip(inputs, segment.inputs, strict=True):
+        values[slot] = buffer
+    value_at, scalars, device = values.__getitem__, segment.scalars, backend().torch_device
+    for slot, call, reads, dead, reusable in steps:
+        if slot == closing and before_overwriting:
             before_overwriting()
-        call, scalars, site = graph.calls[slot], segment.scalars[slot], segment.sites.get(slot)
-        operands = [values[operand] for operand in graph.operands[slot]]
-        if disturb and type(call.op) is not Builtin:
+        operands = list(map(value_at, reads))
+        is_operator = type(call.op) is not Builtin
+        if disturb and is_operator:
             operands = [disturb(call, operand) for operand in operands]
-        use_torch = with_torch and has_torch_kernel(call.op)
+        use_torch = with_torch and (not is_operator or has_torch_kernel(call.op))
         if use_torch and launches.in_flight:
             launches.settle()
         results: Results
         try:
-            if inherited := [operand.fault for operand in operands if operand.fault]:
-                results = _poisoned(call, inherited[0])
+            if any(map(fault_of, operands)):
+                results = _poisoned(call, next(filter(None, map(fault_of, operands))))
             elif use_torch:
-                results = _run_with_torch(call, operands, scalars, reusable)
+                results = _run_with_torch(call, operands, scalars[slot], reusable, device)
             else:
-                results = _run_with_xla(call, operands, scalars, site)
+                results = _run_with_xla(call, operands, scalars[slot], segment.sites.get(slot))
         except Exception as error:
-            results = _poisoned(call, faults.fault_from(error, call.op, site))
-        values.update((s, result) for s, result in enumerate(results, slot) if result)
+            results = _poisoned(call, faults.fault_from(error, call.op, segment.sites.get(slot)))
+        values[slot : slot + len(results)] = results
         for finished in dead:
-            values.pop(finished, None)
-        counters.interpreted_ops += type(call.op) is not Builtin
-    return [values[slot] for slot in graph.outputs]
-
-
-def _first_closing_update(graph: Graph, order: list[int]) -> int | None:
-    """Where the elementwise work at the end begins, as far as it is too short to interrupt."""
-    donated_bytes = sum(graph.calls[slot].nbytes for slot in graph.donated)
-    if donated_bytes < _WORTH_OVERWRITING:
-        return None
-    first, budget = None, _MAX_CLOSING_PASSES * donated_bytes
-    for slot in reversed(order):
-        call = graph.calls[slot]
-        budget -= call.nbytes
-        is_brief = type(call.op) is Builtin or call.written or rule_for(call.op).is_pointwise
-        if budget < 0 or not is_brief or members_of(call):
-            break
-        first = slot
-    return first
-
-
-def _schedule(
-    graph: Graph, order: list[int], closing: int | None
-) -> list[tuple[int, list[int], list[int]]]:
-    """Per node: its slot, the values that die there, and the operands that it may overwrite."""
-    donated = set(graph.donated)
-    owner: dict[int, int] = {}  # a view shares the memory of its storage
-    last_use: dict[int, int] = {}
-    for slot in order:
-        call, operands = graph.calls[slot], graph.operands[slot]
-        if call.op is Builtin.READ_VIEW:
-            owner[slot] = operands[0]
-        for used in (*range(slot, slot + len(call.outputs)), *operands):
-            last_use[used] = last_use[owner.get(used, used)] = slot
-    for slot in graph.outputs:
-        last_use.pop(slot, None)
-    dying = collections.defaultdict(list)
-    for value, slot in last_use.items():
-        dying[slot].append(value)
-
-    def reusable(slot: int) -> list[int]:
-        operands = graph.operands[slot]
-        memories = [owner.get(operand, operand) for operand in operands]
-        spent = donated if closing is not None and slot >= closing else ()
-        return [
-            index
-            for index, operand in enumerate(operands)
-            if last_use.get(operand) == slot
-            and (operand in spent or graph.calls[operand].op not in _BORROWED)
-            and memories.count(operand) == 1
-        ]
-
-    def writes(call: Call) -> bool:
-        return bool(call.written) or call.op is Builtin.WRITE_VIEW
-
-    return [(s, dying[s], reusable(s) if writes(graph.calls[s]) else []) for s in order]
+            values[finished] = None
+        counters.interpreted_ops += is_operator
+    return list(map(value_at, segment.graph.outputs))
 
 
 def _poisoned(call: Call, fault: faults.Fault) -> Results:
@@ -179,27 +120,34 @@ def adopt(tensor: torch.Tensor, layout: Layout) -> Buffer:
 
 
 def _run_with_torch(
-    call: Call, operands: list[Buffer], scalars: Sequence[Scalar], reusable: list[int]
+    call: Call,
+    operands: list[Buffer],
+    scalars: Sequence[Scalar],
+    reusable: Sequence[int],
+    device: torch.device,
 ) -> Results:
-    tensors = [operand.as_tensor() for operand in operands]
-    for index in (0,) if call.op is Builtin.WRITE_VIEW else call.written:
+    tensors = list(map(Buffer.as_tensor, operands))
+    op, outputs = call.op, call.outputs
+    if op is _READ_VIEW:
+        return [Buffer(outputs[0], None, view_of(tensors[0], outputs[0], scalars[0]))]  # type: ignore[arg-type]
+    for index in (0,) if op is _WRITE_VIEW else call.written:
         if index not in reusable or operands[index].array is not None:
             tensors[index] = allocate(call.inputs[index]).copy_(tensors[index])
-    if isinstance(call.op, Builtin):
+    if type(op) is Builtin:
         return [_run_builtin(call, tensors, scalars)]
-    returned = call_torch_kernel(call, tensors, scalars, backend().torch_device)
+    returned = call_torch_kernel(call, tensors, scalars, device)
+    if type(returned) is torch.Tensor and len(outputs) == 1 and outputs[0]:
+        return [adopt(returned, outputs[0])]
     results: Any = [*fresh_results(call, returned), *(tensors[index] for index in call.written)]
     return [
         adopt(result, layout) if layout else None
-        for result, layout in zip(results, call.outputs, strict=True)
+        for result, layout in zip(results, outputs, strict=True)
     ]
 
 
 def _run_builtin(call: Call, tensors: list[torch.Tensor], scalars: Sequence[Scalar]) -> Buffer:
     (layout,) = call.outputs
     assert layout is not None
-    if call.op is Builtin.READ_VIEW:
-        return Buffer(layout, tensor=view_of(tensors[0], layout, int(scalars[0])))
     if call.op is Builtin.WRITE_VIEW:
         view, new = view_of(tensors[0], call.inputs[1], int(scalars[0])), tensors[1]
         for dim in [dim for dim, stride in enumerate(view.stride()) if not stride]:

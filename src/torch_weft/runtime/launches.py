@@ -2,7 +2,6 @@
 
 import atexit
 import collections
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from torch_weft.graph.nodes import Scalar
 from torch_weft.internals.jax_names import release_uploaded_sources
 from torch_weft.runtime import faults, sharding
 from torch_weft.runtime.backend import backend, in_bad_fork, refuse_bad_fork
-from torch_weft.runtime.buffers import Buffer
+from torch_weft.runtime.buffers import Buffer, fault_of
 from torch_weft.runtime.options import options
 from torch_weft.runtime.profiling import span
 from torch_weft.runtime.program import Program
@@ -30,7 +29,6 @@ class Launch(NamedTuple):
     runner: Issuer  # the thread that launched it
 
 
-_fault_of = operator.attrgetter("fault")
 in_flight: collections.deque[Launch] = collections.deque()
 
 
@@ -86,7 +84,7 @@ def _retire_oldest() -> None:
     run = in_flight[0]
     graph = run.program.graph
     failed: dict[int, faults.Fault] = {}
-    if any(map(_fault_of, run.inputs)):
+    if any(map(fault_of, run.inputs)):
         pairs = zip(graph.input_slots(), run.inputs, strict=True)
         failed = {slot: buffer.fault for slot, buffer in pairs if buffer.fault}
     try:
