@@ -66,7 +66,7 @@ def started(wrap=lambda step: step):
 
 @pytest.mark.parametrize("wrap", [lambda step: step, torch_weft.compile], ids=["loop", "replay"])
 def test_steps_go_on_during_a_compile_and_then_change_over(wrap, monkeypatch, caplog):
-    monkeypatch.setattr("torch_weft.runtime.programs._SLOW_COMPILE_SECONDS", 0)
+    monkeypatch.setattr("torch_weft.runtime.building._SLOW_COMPILE_SECONDS", 0)
     with caplog.at_level(logging.INFO, "torch_weft"):
         training, compiler = started(wrap)
     assert "in the background" in caplog.text

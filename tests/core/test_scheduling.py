@@ -16,7 +16,7 @@ from tests.helpers import assert_matches_cpu, assert_same
 from torch_weft.dispatch.tensors import cell_of
 from torch_weft.graph import loops
 from torch_weft.graph.checker import MalformedGraphError, check_graph
-from torch_weft.runtime import interpreter, launches, programs
+from torch_weft.runtime import building, interpreter, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.session import session
 
@@ -133,7 +133,7 @@ def test_compiling_leaves_few_traces_in_jax_and_spares_the_users_own(compiled, m
     traced = []
     users_own = jax.jit(lambda x: traced.append(x) or x + 1)
     users_own(1)
-    monkeypatch.setattr(programs, "_MAX_TRACED_NODES", 1)
+    monkeypatch.setattr(building, "_MAX_TRACED_NODES", 1)
     assert jaxprs_after([101]) >= jaxprs_after([102, 103, 104])
     assert (users_own(2), len(traced)) == (3, 1)
 

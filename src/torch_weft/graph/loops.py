@@ -11,6 +11,7 @@ from torch_weft.graph.nodes import Builtin, Call
 from torch_weft.graph.tape import Tape
 
 MAX_OPERATORS = 4096
+_GRACE_FOR_A_STEP = 4  # times that, since a cut amid an optimizer's passes keeps them from fusing
 FIRST_LOOK = 32
 # A piece of a loop must outweigh the cost of a launch, in operators or in bytes written.
 _MIN_PIECE_OPERATORS = 256
@@ -34,7 +35,7 @@ class LoopCutter:
         count = len(calls)
         if self._planned is not None:
             return max(self._planned - count, 0)
-        too_long = count >= MAX_OPERATORS
+        too_long = count >= MAX_OPERATORS * (_GRACE_FOR_A_STEP if step_is_ending else 1)
         # Values pile up while autograd saves them: that is one long step, not a loop of steps.
         is_steady = not step_is_ending and len(tape.pending_cells()) <= 4 + count // 4
         if is_steady and calls and calls == self._piece[:count]:

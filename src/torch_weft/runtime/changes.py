@@ -1,5 +1,6 @@
 """Says in words how a graph differs from the nearest one that already has a program."""
 
+import marshal
 from collections.abc import Sequence
 
 from torch_weft.graph.nodes import Builtin, Graph, Scalar
@@ -53,3 +54,8 @@ def describe_change(graph: Graph, compiled: list[Graph]) -> str:
 def _likeness(graph: Graph, other: Graph) -> tuple[int, int]:
     pairs = list(zip(graph.calls, other.calls, strict=False))
     return sum(a.op is b.op for a, b in pairs), sum(a is b for a, b in pairs)
+
+
+def bits_of(value: object) -> bytes:
+    """Unlike ==, this tells 0.0 from -0.0 and finds NaN equal to itself."""
+    return marshal.dumps(value, 2)  # type: ignore[arg-type]

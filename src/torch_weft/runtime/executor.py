@@ -15,13 +15,15 @@ from torch_weft.internals.torch_names import plain_functions, plain_kernels
 from torch_weft.runtime import backend, events, faults, launches, verification
 from torch_weft.runtime.background import background
 from torch_weft.runtime.buffers import Buffer
+from torch_weft.runtime.building import warn_of_failure
 from torch_weft.runtime.interpreter import interpret
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
-from torch_weft.runtime.policy import History, Order, Timing, policy
+from torch_weft.runtime.pieces import run_in_turn
+from torch_weft.runtime.policy import Assembly, History, Order, Timing, policy
 from torch_weft.runtime.program import Program, Verdict
-from torch_weft.runtime.programs import programs, warn_of_failure
+from torch_weft.runtime.programs import programs
 from torch_weft.runtime.threads import this_thread
 
 # Takes a segment's outputs, exactly once. An interrupt before it leaves the segment as it was.
@@ -64,18 +66,40 @@ def run_order(segment: Segment, order: Order, layouts: Sequence[Layout], commit:
 
 
 def _run_order(segment: Segment, order: Order, layouts: Sequence[Layout], commit: Commit) -> None:
-    if order.job is not None:
-        programs.collect()
     if order.program is None:
+        programs.advance(order)
+    if order.program is not None:
+        launch = functools.partial(_launch, segment, order.program, layouts, commit)
+    elif order.assembly and order.assembly.is_complete:
+        launch = functools.partial(_launch_pieces, segment, order.assembly, layouts, commit)
+    else:
         _interpret_timed(segment, order.timing, commit)
-    elif order.trials_left and order.is_on_trial:
+        return
+    if order.trials_left and order.is_on_trial:
         launches.settle()
         start = time.perf_counter()
-        _launch(segment, order.program, layouts, commit)
+        launch()
         launches.settle()
         order.judge(time.perf_counter() - start)
     else:
-        _launch(segment, order.program, layouts, commit)
+        launch()
+
+
+def _launch_pieces(
+    segment: Segment, assembly: Assembly, layouts: Sequence[Layout], commit: Commit
+) -> None:
+    def launch(piece: Segment, layouts: Sequence[Layout]) -> list[Buffer]:
+        program, outputs = assembly.orders[piece.graph].program, list[Buffer]()
+        assert program is not None
+        if piece.graph.donated:  # from here on, the segment could not start again
+            stack.enter_context(uninterrupted())
+        _launch(piece, program, layouts, lambda _, buffers: outputs.extend(buffers))
+        return outputs
+
+    start = time.thread_time()
+    with contextlib.ExitStack() as stack:
+        commit(segment, run_in_turn(segment, assembly.pieces, layouts, launch))
+    assembly.host_seconds += time.thread_time() - start
 
 
 def _interpret_timed(segment: Segment, timing: Timing, commit: Commit) -> None:

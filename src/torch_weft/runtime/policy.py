@@ -2,25 +2,22 @@
 
 import collections
 import functools
-import marshal
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from torch_weft.compiler.ir import Constants
 from torch_weft.graph.nodes import Graph
+from torch_weft.graph.repeats import Piece, split_at_repeats
 from torch_weft.runtime import costs, events
 from torch_weft.runtime.backend import backend, uses_torch_kernels
 from torch_weft.runtime.background import Job, can_send
-from torch_weft.runtime.changes import Position, describe_scalar_change
+from torch_weft.runtime.changes import Position, bits_of, describe_scalar_change
 from torch_weft.runtime.options import options
+from torch_weft.runtime.pieces import Part, Scalars, parts_of
 from torch_weft.runtime.program import Program
-from torch_weft.types import Scalar
-
-Scalars = Sequence[tuple[Scalar, ...]]
 
 # The promotion rule, as docs/architecture.md states it.
 _MIN_RUNS = 3
@@ -31,15 +28,12 @@ _COMPILES_BEFORE_WARNING = 16
 _LONGEST_STALL = 1.0  # estimated seconds; a shorter compile is over before another process starts
 # A program is dropped if each of its first launches takes this much longer than the interpreter.
 _SLOWER, _TRIAL_LAUNCHES, _SHORTEST_TRIED = 1.25, 8, 0.01
+_LEAST_SAVING = 3  # times less to compile, for which a graph is taken apart
+_LONGEST_REPLACEMENT = 60.0  # estimated seconds; a longer compile takes gigabytes too
 
 
 class RecompileWarning(UserWarning):
     """One line of the program keeps compiling."""
-
-
-def _bits(value: object) -> bytes:
-    """Unlike ==, this tells 0.0 from -0.0 and finds NaN equal to itself."""
-    return marshal.dumps(value, 2)  # type: ignore[arg-type]
 
 
 def may_use_clock() -> bool:
@@ -57,23 +51,48 @@ class Timing:
     total: float = 0.0
     fastest: float = math.inf
 
+    @property
+    def processor_seconds(self) -> float:
+        return self.total * torch.get_num_threads()
+
     def add(self, seconds: float) -> None:
         self.total, self.fastest = self.total + seconds, min(self.fastest, seconds)
 
 
 @dataclass(eq=False)
+class Assembly:
+    """The programs for a graph's pieces."""
+
+    pieces: list[Piece]
+    unordered: list[Part]
+    orders: dict[Graph, "Order"] = field(default_factory=dict)
+    host_seconds: float = 0.0  # spent on launching them, which one program would spare
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.unordered and all(order.program for order in self.orders.values())
+
+
+@dataclass(eq=False)
 class Order:
-    """A program that is wanted. While there is none, the graph is interpreted."""
+    """A program that is wanted. While there is none, pieces or the interpreter stand in."""
 
     timing: Timing
     program: Program | None = None
     job: Job | None = None
+    assembly: Assembly | None = None
     trials_left: int = _TRIAL_LAUNCHES
 
     @property
     def is_on_trial(self) -> bool:
         is_known = self.trials_left and _SHORTEST_TRIED < self.timing.fastest < math.inf
         return bool(is_known) and may_use_clock()
+
+    def take(self, program: Program | None) -> None:
+        """What its job came to."""
+        self.program, self.job = program, None
+        if program is not None:
+            self.assembly, self.trials_left = None, _TRIAL_LAUNCHES
 
     def judge(self, seconds: float) -> None:
         """One launch that keeps up ends the trial."""
@@ -82,8 +101,12 @@ class Order:
             return
         self.trials_left -= 1
         if not self.trials_left:
-            self.program = None
+            self.program = self.assembly = None
             events.note("compile", "its program is dropped, since the interpreter is faster")
+
+
+def _cost_of(pieces: list[Piece]) -> float:
+    return sum(map(costs.compile_seconds, {piece.graph for piece in pieces}))
 
 
 class History:
@@ -96,7 +119,7 @@ class History:
         self.timing = Timing()
         self.order: Order | None = None
         self.is_waiting = False  # it is hot and not on disk, but has yet to pay for a compile
-        self.failed_to_compile = False
+        self.is_piece = self.failed_to_compile = False
         self.change: str | None = None  # what made the last program stale
         self._first_scalars = scalars
         self._varying = {(s, len(scalars[s]) - 1) for s, c in enumerate(graph.calls) if c.is_random}
@@ -105,6 +128,20 @@ class History:
     @functools.cached_property
     def cost(self) -> float:
         return costs.compile_seconds(self.graph)
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        """Empty unless they spare most of the compile."""
+        pieces = split_at_repeats(self.graph)
+        return pieces if _cost_of(pieces) * _LEAST_SAVING <= self.cost < math.inf else []
+
+    @functools.cached_property
+    def first_cost(self) -> float:
+        """Of what is compiled first: its pieces, or all of it."""
+        return _cost_of(self.pieces) or self.cost
+
+    def assembly(self) -> Assembly:
+        return Assembly(self.pieces, parts_of(self.pieces, self._first_scalars, self._varying))
 
     def vary(self, positions: set[Position]) -> None:
         """Make these scalars inputs from now on."""
@@ -120,14 +157,17 @@ class History:
             for index in range(len(numbers))
             if (slot, index) not in self._varying
         ]
-        self._fixed_bits = _bits([self._first_scalars[slot][index] for slot, index in self._fixed])
+        self._fixed_bits = self._bits_of_fixed(self._first_scalars)
+
+    def _bits_of_fixed(self, scalars: Scalars) -> bytes:
+        return bits_of([scalars[slot][index] for slot, index in self._fixed])
 
     def observe(self, scalars: Scalars) -> None:
         self.runs += 1
-        if _bits([scalars[slot][index] for slot, index in self._fixed]) == self._fixed_bits:
+        if self._bits_of_fixed(scalars) == self._fixed_bits:
             return
         first = self._first_scalars
-        changed = [(s, i) for s, i in self._fixed if _bits(scalars[s][i]) != _bits(first[s][i])]
+        changed = [(s, i) for s, i in self._fixed if bits_of(scalars[s][i]) != bits_of(first[s][i])]
         if self.order is not None:
             self.change = describe_scalar_change(self.graph, changed, first, scalars)
         self.vary(set(changed))
@@ -161,7 +201,13 @@ class Policy:
 
     def has_paid(self, history: History) -> bool:
         """Whether the graph has had as much of the processor as its compile would take."""
-        return history.timing.total * torch.get_num_threads() >= history.cost
+        return history.timing.processor_seconds >= history.first_cost
+
+    def is_whole_due(self, order: Order, cost: float, is_urgent: bool = False) -> bool:
+        """For a graph that was taken apart."""
+        if order.assembly is None:  # its pieces came to nothing
+            return is_urgent or order.timing.processor_seconds >= cost
+        return cost <= _LONGEST_REPLACEMENT and (is_urgent or order.assembly.host_seconds >= cost)
 
     def count_program(self, change: str, was_compiled: bool) -> None:
         site = events.user_site()

@@ -1,57 +1,40 @@
 """The owner of every compiled program: of graphs and of single nodes, in memory and on disk."""
 
 import collections
-import contextlib
 import functools
-import logging
 import math
-import os
-import sys
-import threading
 import time
-import warnings
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
-from torch_weft.compiler import pipeline
-from torch_weft.compiler.arguments import Launcher, Placement, ScalarInputs
-from torch_weft.compiler.emit import CheckSite
 from torch_weft.compiler.ir import Constants
 from torch_weft.compiler.target import Target
 from torch_weft.graph.nodes import Call, Graph, single_node_graph
-from torch_weft.graph.printer import format_graph
-from torch_weft.internals.cache_names import clear_traces
 from torch_weft.platforms.host_memory import release_freed_memory
-from torch_weft.runtime import disk_cache, events
-from torch_weft.runtime.backend import backend, current_target
+from torch_weft.runtime import building, events
+from torch_weft.runtime.backend import current_target
 from torch_weft.runtime.background import Reply, background
 from torch_weft.runtime.changes import Position, describe_change
-from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.loading import Loader
 from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
-from torch_weft.runtime.placement import place
-from torch_weft.runtime.policy import History, Order, Scalars, policy
-from torch_weft.runtime.profiling import span
+from torch_weft.runtime.policy import Assembly, History, Order, Scalars, policy
 from torch_weft.runtime.program import Program
-from torch_weft.runtime.sharding import PartitionedExecutable, Shardings
 
 _MAX_CANDIDATES = 256
 _MAX_NODE_PROGRAMS = 1024
-_MAX_TRACED_NODES = 256
-_LARGE_GRAPH_NODES = 100
-_SLOW_COMPILE_SECONDS = 3.0
+_PAUSE_SECONDS = 0.1  # in one step, after which no further piece is compiled
 
 
 @dataclass
-class _Awaited:
+class _Wanted:
+    """A program that is for the background to compile."""
+
     graph: Graph
     constants: Constants
     target: Target
+    cost: float
     site: str
     loader: Loader | None = None
 
@@ -64,8 +47,8 @@ class ProgramStore:
         self._compiled = Table()
         self._candidates = Table()
         self._of_nodes = functools.lru_cache(_MAX_NODE_PROGRAMS)(self._node_program)
-        self._traced_nodes = 0
-        self._awaited = weakref.WeakKeyDictionary[Order, _Awaited]()
+        self._awaited = weakref.WeakKeyDictionary[Order, _Wanted]()
+        self._put_off = weakref.WeakKeyDictionary[Order, _Wanted]()  # pieces serve meanwhile
 
     def observe(self, graph: Graph, scalars: Scalars) -> History:
         key = (graph, current_target())
@@ -86,28 +69,40 @@ class ProgramStore:
         graph, target = history.graph, current_target()
         order, was_compiled = Order(history.timing), True
         if not policy.is_for_background(history):
-            order.program, was_compiled = self._make(graph, history.constants(), target)
-        elif not history.is_waiting and (stored := self._stored(history, target)):
+            order.program, was_compiled = building.make(graph, history.constants(), target)
+        elif not history.is_waiting and (
+            stored := building.stored(graph, history.constants(), target)
+        ):
             order.program, was_compiled = stored, False
         elif is_urgent or history.change or policy.has_paid(history):
-            order.job = background.submit(graph, history.constants(), target.default_dtype)
-            self._awaited[order] = _Awaited(graph, history.constants(), target, events.user_site())
-            _announce(len(graph.calls), history.cost)
+            wanted = _Wanted(graph, history.constants(), target, history.cost, events.user_site())
+            if history.is_piece or not history.pieces:
+                self._submit(order, wanted)
+            else:
+                order.assembly, self._put_off[order] = history.assembly(), wanted
         else:
             history.is_waiting = True
             return None
         if order.program:
-            _refuse_if_too_large(order.program)
+            building.refuse_if_too_large(order.program)
         self._keep(history, order, was_compiled)
         return order
 
+    def _submit(self, order: Order, wanted: _Wanted) -> None:
+        order.job = background.submit(wanted.graph, wanted.constants, wanted.target.default_dtype)
+        self._awaited[order] = wanted
+        self._put_off.pop(order, None)
+        building.announce(len(wanted.graph.calls), wanted.cost)
+
     def _keep(self, history: History, order: Order, was_compiled: bool) -> None:
-        with uninterrupted():
-            others = [other.graph for other in self._compiled.values()]
-        change = history.change or describe_change(history.graph, others)
-        if was_compiled:
-            events.note("compile", change + " (in the background)" * (order.job is not None))
-        policy.count_program(change, was_compiled)
+        if not history.is_piece:
+            with uninterrupted():
+                others = [other.graph for other in self._compiled.values() if not other.is_piece]
+            change = history.change or describe_change(history.graph, others)
+            if was_compiled:
+                how = " (in pieces)" if order.assembly else " (in the background)" * bool(order.job)
+                events.note("compile", change + how)
+            policy.count_program(change, was_compiled)
         history.order, history.change, history.is_waiting = order, None, False
         key = (history.graph, current_target())
         with uninterrupted():
@@ -116,9 +111,12 @@ class ProgramStore:
             while len(self._compiled) > options.max_programs:
                 self._compiled.popitem(last=False)
 
-    def order_with(self, graph: Graph, scalars: Scalars, inputs: set[Position]) -> Order:
+    def order_with(
+        self, graph: Graph, scalars: Scalars, inputs: set[Position], is_piece: bool = False
+    ) -> Order:
         """Of a program that has these scalars as constants, but for those at `inputs`."""
         history = self.observe(graph, scalars)
+        history.is_piece = is_piece
         history.vary(inputs)
         if history.order is not None:
             counters.cache_hits += 1
@@ -128,12 +126,40 @@ class ProgramStore:
         assert order is not None
         return order
 
+    def advance(self, order: Order) -> None:
+        """Before each run of an order that has no program yet."""
+        if order.assembly and not order.assembly.is_complete:
+            self._order_parts(order, order.assembly, _PAUSE_SECONDS)
+        elif (wanted := self._put_off.get(order)) and policy.is_whole_due(order, wanted.cost):
+            events.note("compile", "the whole of it, in the background", wanted.site)
+            self._submit(order, wanted)
+        if self._awaited:
+            self.collect()
+
+    def _order_parts(self, order: Order, assembly: Assembly, seconds: float) -> None:
+        deadline = time.perf_counter() + seconds
+        try:
+            while assembly.unordered and time.perf_counter() < deadline:
+                part = assembly.unordered[-1]
+                assembly.orders[part.graph] = self.order_with(*part, is_piece=True)
+                assembly.unordered.pop()
+        except Exception as error:
+            order.assembly = None
+            events.note("compile", f"a piece failed, so none is used: {error}")
+        if not all(part.program or part.job for part in assembly.orders.values()):
+            order.assembly = None
+
     def order_all_waiting(self) -> None:
         with uninterrupted():
             known = [*self._candidates.items(), *self._compiled.items()]
         for (_, target), history in known:
             if history.is_waiting and target is current_target():
                 self.order(history, is_urgent=True)
+        for order, wanted in list(self._put_off.items()):
+            if policy.is_whole_due(order, wanted.cost, is_urgent=True):
+                self._submit(order, wanted)
+            elif order.assembly and wanted.target is current_target():
+                self._order_parts(order, order.assembly, math.inf)
 
     def collect(self) -> bool:
         """Take in what the background has finished. True if nothing is left there."""
@@ -143,33 +169,27 @@ class ProgramStore:
                 self._receive(order, awaited, reply)
         return not self._awaited
 
-    def _receive(self, order: Order, awaited: _Awaited, reply: Reply) -> None:
+    def _receive(self, order: Order, awaited: _Wanted, reply: Reply) -> None:
         graph, constants, loader = awaited.graph, awaited.constants, awaited.loader
         if loader is None and not reply.failure:
             release_freed_memory()
             with uninterrupted():
-                awaited.loader = Loader(lambda: _received(graph, constants, reply.payload))
+                awaited.loader = Loader(lambda: building.received(graph, constants, reply.payload))
                 awaited.loader.start()
             return
         if loader is not None and loader.is_alive():
             return
         with uninterrupted():
-            order.program, order.job = loader.program if loader else None, None
+            order.take(loader.program if loader else None)
             del self._awaited[order]
         if failure := loader.failure if loader else reply.failure:
             reason = f"it failed, so the graph stays interpreted: {failure}"
             events.note("compile", reason, awaited.site)
-            warn_of_failure(failure)
+            building.warn_of_failure(failure)
         else:
             counters.compiles += 1
             counters.compile_seconds += reply.seconds
-            description = _description(graph, constants, awaited.target, place(graph))
-            disk_cache.store(description, reply.payload)
-
-    def _stored(self, history: History, target: Target) -> Program | None:
-        graph, constants, placement = history.graph, history.constants(), place(history.graph)
-        compiled = _load(_description(graph, constants, target, placement), placement)
-        return compiled and _program_of(graph, constants, compiled)
+            building.store(graph, constants, awaited.target, reply.payload)
 
     def program_of_node(self, call: Call) -> Program:
         """Every scalar is an input, so that one program serves every node with this call."""
@@ -177,7 +197,7 @@ class ProgramStore:
 
     def one_off(self, graph: Graph, constants: Constants) -> Program:
         """A program that is not kept in memory."""
-        return self._make(graph, constants, current_target())[0]
+        return building.make(graph, constants, current_target())[0]
 
     def clear(self) -> None:
         """Forget every graph. The programs of single nodes have no history, and stay."""
@@ -188,120 +208,7 @@ class ProgramStore:
 
     def _node_program(self, call: Call, target: Target) -> Program:
         graph = single_node_graph(call)
-        return self._make(graph, [other.scalar_types for other in graph.calls], target)[0]
-
-    def _make(self, graph: Graph, constants: Constants, target: Target) -> tuple[Program, bool]:
-        """The program, and whether it had to be compiled."""
-        checks: list[CheckSite] = []
-
-        def build(shardings: Shardings | None) -> tuple[Launcher, bool]:
-            placement = place(graph, shardings)
-            description = _description(graph, constants, target, placement, shardings)
-            stored = _load(description, placement)
-            compiled = stored or self._compile(graph, constants, target, placement)
-            if not stored:
-                disk_cache.store(description, compiled)
-            checks[:] = compiled.checks
-            return placement.launcher(compiled.executable), not stored
-
-        def build_variant(shardings: Shardings, is_first: bool) -> Launcher:
-            launcher, was_compiled = build(shardings)
-            if was_compiled and not is_first:
-                events.note("compile", "the same graph runs on inputs that are sharded differently")
-            return launcher
-
-        launcher: Launcher
-        if backend().mesh:
-            launcher, is_new = PartitionedExecutable(len(graph.input_slots()), build_variant), True
-        else:
-            with span("weft::compile"):
-                launcher, is_new = build(None)
-        return Program(graph, ScalarInputs.among(constants), launcher, checks), is_new
-
-    def _compile(
-        self, graph: Graph, constants: Constants, target: Target, placement: Placement
-    ) -> pipeline.Compiled:
-        start, size = time.perf_counter(), len(graph.calls)
-        if size > _LARGE_GRAPH_NODES:
-            release_freed_memory()
-        inspector, compiled = Inspector(), None
-        try:
-            with _announced_if_slow(size):
-                compiled = pipeline.compile(graph, constants, target, placement, inspector)
-        finally:
-            inspector.dump(compiled.executable if compiled else None)
-        # JAX keeps the trace of each of its own functions, for every shape, without limit.
-        self._traced_nodes += size
-        if self._traced_nodes > _MAX_TRACED_NODES:
-            clear_traces()
-            self._traced_nodes = 0
-        if size > _LARGE_GRAPH_NODES:
-            release_freed_memory()
-        counters.compiles += 1
-        counters.compile_seconds += time.perf_counter() - start
-        return compiled
-
-
-def _description(
-    graph: Graph,
-    constants: Constants,
-    target: Target,
-    placement: Placement,
-    shardings: Shardings | None = None,
-) -> str:
-    return f"{format_graph(graph, constants)}\n{(target, placement.devices, shardings)}"
-
-
-def _load(description: str, placement: Placement) -> pipeline.Compiled | None:
-    stored = None if options.dump else disk_cache.load(description, placement.devices)
-    counters.disk_hits += stored is not None
-    return stored
-
-
-def _program_of(graph: Graph, constants: Constants, compiled: pipeline.Compiled) -> Program:
-    return Program(graph, ScalarInputs.among(constants), *compiled)
-
-
-def _received(graph: Graph, constants: Constants, payload: bytes) -> Program:
-    program = _program_of(graph, constants, disk_cache.deserialized(payload, place(graph).devices))
-    _refuse_if_too_large(program)
-    return program
-
-
-def warn_of_failure(cause: object) -> None:
-    warnings.warn(f"weft could not compile a graph, and will interpret it: {cause}", stacklevel=2)
-
-
-def _refuse_if_too_large(program: Program) -> None:
-    """A launch that fails for want of memory may already have consumed its donated inputs."""
-    needed = program.launch_bytes
-    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = (backend().device.memory_stats() or {}).get("bytes_limit", host_bytes)
-    if needed > limit:
-        raise torch.OutOfMemoryError(f"the program needs {needed} bytes; the device has {limit}")
-
-
-def _log(message: str) -> None:
-    """A terminal shows it; a program's log does if it asks for it."""
-    is_watched = sys.stderr is not None and sys.stderr.isatty()
-    logging.getLogger("torch_weft").log(logging.WARNING if is_watched else logging.INFO, message)
-
-
-def _announce(node_count: int, seconds: float) -> None:
-    if seconds >= _SLOW_COMPILE_SECONDS:
-        _log(f"weft: compiling a graph of {node_count} nodes in the background")
-
-
-@contextlib.contextmanager
-def _announced_if_slow(node_count: int) -> Iterator[None]:
-    message = f"weft: compiling a graph of {node_count} nodes; later runs reuse the program"
-    timer = threading.Timer(_SLOW_COMPILE_SECONDS, _log, [message])
-    if node_count > _LARGE_GRAPH_NODES:
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+        return building.make(graph, [other.scalar_types for other in graph.calls], target)[0]
 
 
 programs = ProgramStore()

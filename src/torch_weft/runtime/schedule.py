@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch_weft.compiler.rules.table import rule_for
 from torch_weft.graph.nodes import Builtin, Call, Graph
+from torch_weft.graph.strands import in_strands
 from torch_weft.runtime.ranks import members_of
 
 _BORROWED = (Builtin.INPUT, Builtin.READ_VIEW)
@@ -35,7 +36,7 @@ class Schedule(NamedTuple):
 
 @functools.lru_cache(_MAX_REMEMBERED)
 def schedule(graph: Graph, may_overwrite: bool) -> Schedule:
-    order = graph.needed()
+    order = in_strands(graph)
     closing = _first_closing_update(graph, order) if may_overwrite else None
     return Schedule(graph.input_slots(), _steps(graph, order, closing), closing)
 

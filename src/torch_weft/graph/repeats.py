@@ -1,0 +1,125 @@
+"""Takes a graph apart where it repeats, as a model's layers do, so that parts share programs."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_weft.graph.layout import Layout
+from torch_weft.graph.nodes import Builtin, Call, Graph, builtin_call
+from torch_weft.graph.strands import in_strands
+
+_SHORTEST_PIECE = 32  # nodes; a shorter one is not worth a launch
+_FEWEST_REPEATS = 3
+_FINGERPRINT = 16  # nodes that stand for a place in a layer
+_PERIODS_TRIED = 8
+_UNSTORED = (Builtin.READ_VIEW, Builtin.BLANK)
+
+
+class Piece(NamedTuple):
+    """A stretch of a graph, as a graph of its own. The slots here are those of the whole."""
+
+    graph: Graph
+    slots: list[int]  # for each of its own
+    inputs: list[int]
+    outputs: list[int]
+    layouts: list[Layout]  # of the outputs
+    spent: list[int]  # the inputs that nothing needs afterwards
+
+
+class _Stretch(NamedTuple):
+    """Of nodes, each with the same call as the one a period later."""
+
+    start: int
+    stop: int
+    period: int
+
+
+def split_at_repeats(graph: Graph) -> list[Piece]:
+    """Pieces that do the graph's work in turn. Equal ones have the same `graph` object."""
+    outputs = set(graph.outputs)
+    if len(outputs) < len(graph.outputs) or not outputs.isdisjoint(graph.input_slots()):
+        return []  # two cells would get one buffer
+    order = in_strands(graph)
+    last_use = {used: index for index, slot in enumerate(order) for used in graph.operands[slot]}
+    cuts = {0, len(order)}
+    for stretch in _repeating_stretches([graph.calls[slot] for slot in order]):
+        cuts.update(_cuts_in(stretch, graph, order, last_use))
+    successors = dict(zip(graph.donated, graph.outputs, strict=False))
+    last_use |= {slot: len(order) for slot in outputs}
+    alike: dict[Graph, Graph] = {}
+    pieces = []
+    for start, stop in itertools.pairwise(sorted(cuts)):
+        piece = _piece(graph, order[start:stop], stop, last_use, successors)
+        pieces.append(piece._replace(graph=alike.setdefault(piece.graph, piece.graph)))
+    return pieces
+
+
+def _repeating_stretches(calls: Sequence[Call]) -> Iterator[_Stretch]:
+    """Those that spare the most nodes come first, and none overlaps another."""
+    latest: dict[tuple[Call, ...], int] = {}
+    distances = collections.Counter[int]()
+    for index in range(len(calls) - _FINGERPRINT):
+        fingerprint = tuple(calls[index : index + _FINGERPRINT])
+        distances[index - latest.get(fingerprint, index)] += 1
+        latest[fingerprint] = index
+    del distances[0]
+    periods = {-(-_SHORTEST_PIECE // d) * d for d, _ in distances.most_common(_PERIODS_TRIED)}
+    names = np.array(list(map(id, calls)), np.int64)
+    while found := [stretch for period in sorted(periods) for stretch in _stretches(names, period)]:
+        best = max(found, key=lambda stretch: stretch.stop - stretch.start - stretch.period)
+        yield best
+        names[best.start : best.stop] = -np.arange(best.start, best.stop) - 1
+
+
+def _stretches(names: np.ndarray, period: int) -> Iterator[_Stretch]:
+    agrees = np.concatenate([[False], names[:-period] == names[period:], [False]])
+    for start, stop in np.flatnonzero(np.diff(agrees)).reshape(-1, 2).tolist():
+        if stop - start >= (_FEWEST_REPEATS - 1) * period:
+            yield _Stretch(start, stop + period, period)
+
+
+def _cuts_in(stretch: _Stretch, graph: Graph, order: list[int], last_use: dict[int, int]) -> range:
+    """A period apart, where the fewest bytes cross that would not have to be stored anyway."""
+    start, stop, period = stretch
+    crossing, is_barred = np.zeros(period), np.zeros(period, bool)
+    for index in range(start + period, start + 2 * period):
+        call = graph.calls[order[index]]
+        for slot, layout in enumerate(call.outputs, order[index]):
+            if layout is not None and (lifetime := last_use.get(slot, index) - index):
+                phases = (
+                    np.arange(index + 1 - start, index + 1 - start + lifetime)[:period] % period
+                )
+                is_barred[phases] |= call.op in _UNSTORED or not layout.is_dense
+                crossing[phases] += layout.nbytes * (lifetime <= period)
+    if is_barred.all():
+        return range(0)
+    first = start + int(np.where(is_barred, np.inf, crossing).argmin())
+    return range(first, stop + 1, period)
+
+
+def _piece(
+    graph: Graph, nodes: list[int], stop: int, last_use: dict[int, int], successors: dict[int, int]
+) -> Piece:
+    """`stop` is where it ends in the order that `last_use` counts in."""
+    made = [s for node in nodes for s in range(node, node + max(len(graph.calls[node].outputs), 1))]
+    read = dict.fromkeys(operand for node in nodes for operand in graph.operands[node])
+    is_made = set(made).__contains__
+    inputs = list(itertools.filterfalse(is_made, read))
+    spent = [slot for slot in inputs if last_use[slot] < stop]
+    donated = [slot for slot in spent if is_made(successors.get(slot, -1))]
+    needed_later = (slot for slot in made if last_use.get(slot, -1) >= stop)
+    outputs = list(dict.fromkeys([*map(successors.__getitem__, donated), *needed_later]))
+
+    slots = inputs + made
+    own = {slot: number for number, slot in enumerate(slots)}.__getitem__
+    given = (builtin_call(Builtin.INPUT, (), graph.layout(slot).packed) for slot in inputs)
+    part = Graph(
+        calls=(*given, *map(graph.calls.__getitem__, made)),
+        operands=(*[()] * len(inputs), *(tuple(map(own, graph.operands[slot])) for slot in made)),
+        outputs=tuple(map(own, outputs)),
+        donated=tuple(map(own, donated)),
+    )
+    return Piece(part, slots, inputs, outputs, [graph.layout(s).packed for s in outputs], spent)

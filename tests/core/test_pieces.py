@@ -1,0 +1,152 @@
+"""Deep models run as a few small programs before they have one of their own."""
+
+import copy
+import itertools
+import os
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import torch_weft
+from tests.helpers import assert_same
+from torch_weft.compiler import pipeline
+from torch_weft.runtime import launches, policy
+from torch_weft.runtime.background import background
+
+pytestmark = pytest.mark.skipif(
+    not torch_weft.runtime.backend.backend().platform.compiles_in_background,
+    reason="this platform compiles in the foreground",
+)
+
+
+@pytest.fixture(autouse=True)
+def without_the_clock(monkeypatch):
+    monkeypatch.setattr(policy.Policy, "has_paid", lambda *_: True)
+    monkeypatch.setattr(policy, "_SHORTEST_TRIED", 1e9)
+    with torch_weft.configure(background_compiles=True, strict=True):
+        yield
+    background.stop()
+
+
+class Block(nn.Module):
+    """Each has a number of its own, state that it updates, and a view of a shared table."""
+
+    def __init__(self, depth):
+        super().__init__()
+        self.depth, self.linear, self.norm = depth, nn.Linear(8, 8), nn.BatchNorm1d(8)
+
+    def forward(self, x, table, rows):
+        y = self.norm(self.linear(x).tanh()) * (0.1 + self.depth / 100)
+        return x + nn.functional.dropout(y, 0.25) + table[self.depth].index_select(0, rows)
+
+
+class Training:
+    def __init__(self, depth=24, wrap=lambda step: step):
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(map(Block, range(depth))).to("weft")
+        self.table, self.x = torch.randn(depth, 8).to("weft"), torch.randn(6, 8).to("weft")
+        self.rows = torch.randperm(8).to("weft")
+        self.optimizer = torch.optim.SGD(self.blocks.parameters(), lr=0.01, momentum=0.9)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.step, self.steps, self.depth = wrap(self._step), 0, depth
+
+    def _step(self):
+        x = self.x
+        for block in self.blocks:
+            x = block(x, self.table, self.rows)
+        x.square().mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.step()
+            self.schedule.step()
+        self.steps += steps
+        return self
+
+    def assert_as_with_atens_kernels(self):
+        """On the device, since the CPU would drop other elements."""
+        state = copy.deepcopy(self.blocks).cpu().state_dict()
+        with torch_weft.configure(mode="eager"):
+            expected = Training(self.depth).run(self.steps).blocks.cpu().state_dict()
+        assert_same(list(state.values()), list(expected.values()))
+
+
+def launches_in_a_step(training):
+    before = torch_weft.metrics()
+    training.run(1)
+    assert torch_weft.metrics().interpreted_ops == before.interpreted_ops
+    return torch_weft.metrics().executions - before.executions
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, torch_weft.compile], ids=["loop", "replay"])
+def test_pieces_serve_until_the_whole_is_compiled(wrap):
+    training = Training(wrap=wrap).run(14)
+    assert "(in pieces)" in str(torch_weft.explain())
+    assert launches_in_a_step(training) > 10
+    assert torch_weft.wait_for_compiles()
+    assert launches_in_a_step(training) == 1
+    training.assert_as_with_atens_kernels()
+
+
+def test_a_deeper_model_compiles_no_more(monkeypatch):
+    monkeypatch.setattr(policy, "_LONGEST_REPLACEMENT", 0)
+    sizes, compile = [], pipeline.compile
+    monkeypatch.setattr(
+        pipeline, "compile", lambda g, *rest: sizes.append(len(g.calls)) or compile(g, *rest)
+    )
+    totals = []
+    for depth in (24, 72):
+        training = Training(depth).run(5)
+        assert torch_weft.wait_for_compiles()
+        assert launches_in_a_step(training) > 10
+        totals.append(sum(sizes))
+        sizes.clear()
+    assert 0 < totals[1] <= totals[0]
+
+
+def test_the_whole_is_compiled_once_the_launches_of_pieces_have_paid_for_it(monkeypatch):
+    training = Training().run(14)
+    assert "the whole of it" not in str(torch_weft.explain())
+    monkeypatch.setattr("time.thread_time", iter(range(0, 10**9, 1000)).__next__)
+    training.run(2)
+    assert "the whole of it" in str(torch_weft.explain())
+
+
+def test_a_piece_that_does_not_compile_leaves_the_graph_interpreted(monkeypatch):
+    training = Training().run(3)
+    monkeypatch.setattr(pipeline, "compile", lambda *_: 1 / 0)
+    training.run(4)
+    assert "a piece failed" in str(torch_weft.explain())
+    monkeypatch.undo()
+    training.assert_as_with_atens_kernels()
+
+
+def test_an_error_in_a_piece_names_the_users_line():
+    training = Training().run(14)
+    training.rows = (torch.randperm(8) + 1).to("weft")
+    with pytest.raises(IndexError, match=r"test_pieces\.py"):
+        training.run(1)
+        torch_weft.synchronize()
+
+
+@pytest.mark.parametrize("launch_number", [0, 7, -2])
+def test_an_interrupt_between_pieces_loses_nothing(launch_number, monkeypatch):
+    training = Training().run(14)
+    launch_number %= launches_in_a_step(training)
+    count, launch = itertools.count(), launches.launch
+
+    def interrupted(*arguments):
+        if next(count) == launch_number:
+            os.kill(os.getpid(), signal.SIGINT)
+        return launch(*arguments)
+
+    monkeypatch.setattr(launches, "launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        training.run(1)
+    training.optimizer.zero_grad()
+    training.steps += 1
+    training.assert_as_with_atens_kernels()
