@@ -1,6 +1,8 @@
-"""Replays the decoding step of transformers' `generate()`, where it would compile it on CUDA."""
+"""Replays the decoding step of transformers' `generate()`, with a static cache or the default."""
 
 import functools
+import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +11,14 @@ import torch
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.patches import registry
 from torch_weft.patches.registry import Original
+from torch_weft.replay import growing_cache
 from torch_weft.replay.compiled import CompiledFunction
+from torch_weft.runtime.options import options
 from torch_weft.types import Kwargs
 
 _MIXIN = "transformers.generation.utils.GenerationMixin"
 _ON_IMPORT = "import transformers.generation.utils"
-_SHORTEST_CACHE = 128
+_TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"  # it sets this to 0, since Inductor forks
 _CACHE = "the cache"  # stands for it in arguments and results
 
 
@@ -28,12 +32,21 @@ class _OnCuda:
 
 @registry.wrap(
     f"{_MIXIN}._valid_auto_compile_criteria",
-    "With a static cache it compiles the decoding step, but only on the devices that it lists.",
+    "It compiles the decoding step only on the devices that it lists, and with a static cache.",
     when=_ON_IMPORT,
     if_present=True,
 )
-def _as_on_cuda(original: Original, model: Any, /, *args: object, **options: object) -> object:
-    return original(_OnCuda(model) if model.device == DEVICE else model, *args, **options)
+def _as_on_cuda(original: Original, model: Any, inputs: Kwargs, config: object) -> object:
+    if model.device != DEVICE:
+        return original(model, inputs, config)
+    if options.mode == "auto" and growing_cache.suits(model):
+        static = types.SimpleNamespace(is_compileable=True)
+        inputs = {name: static if growing_cache.is_plain(x) else x for name, x in inputs.items()}
+    before = os.environ.get(_TOKENIZER_THREADS)
+    verdict = original(_OnCuda(model), inputs, config)
+    os.environ.pop(_TOKENIZER_THREADS, None)
+    os.environ.update({} if before is None else {_TOKENIZER_THREADS: before})
+    return verdict
 
 
 @registry.wrap(
@@ -42,11 +55,10 @@ def _as_on_cuda(original: Original, model: Any, /, *args: object, **options: obj
     when=_ON_IMPORT,
     if_present=True,
 )
-def _in_few_lengths(original: Original, model: Any, /, *args: object, **options: Any) -> object:
-    if model.device == DEVICE and "max_cache_len" in options:
-        rounded = 1 << (int(options["max_cache_len"]) - 1).bit_length()
-        options["max_cache_len"] = max(rounded, _SHORTEST_CACHE)
-    return original(model, *args, **options)
+def _in_few_lengths(original: Original, model: Any, /, *args: object, **named: Any) -> object:
+    if model.device == DEVICE and "max_cache_len" in named:
+        named["max_cache_len"] = growing_cache.rounded_length(int(named["max_cache_len"]))
+    return original(model, *args, **named)
 
 
 @registry.wrap(
@@ -55,9 +67,9 @@ def _in_few_lengths(original: Original, model: Any, /, *args: object, **options:
     when="import transformers.modeling_utils",
     if_present=True,
 )
-def _replayed_call(original: Original, model: Any, /, *args: object, **options: object) -> object:
+def _replayed_call(original: Original, model: Any, /, *args: object, **named: object) -> object:
     if model.device != DEVICE:
-        return original(model, *args, **options)
+        return original(model, *args, **named)
     if vars(model).get("_weft_decoder") is None:
         model._weft_decoder = _Decoder(_decode, is_implicit=True)
     return functools.partial(_call_with_parts, model._weft_decoder, model)
@@ -71,16 +83,22 @@ class _Decoder(CompiledFunction):
 
 def _call_with_parts(decode: Callable[..., Any], model: torch.nn.Module, **inputs: Any) -> object:
     """Each `generate()` makes a new cache, so a replay is given its contents and not the object."""
-    from transformers.cache_utils import StaticCache, StaticLayer
+    from transformers.cache_utils import Cache, StaticCache, StaticLayer
 
-    cache = next((value for value in inputs.values() if type(value) is StaticCache), None)
+    def step(layers: list[Any], inputs: Kwargs) -> object:
+        parts = StaticCache, _settings(cache), StaticLayer, list(map(vars, layers))
+        outputs, settings = decode(model, *parts, _exchanged(inputs, cache, _CACHE))
+        vars(cache).update(settings)
+        return _exchanged(outputs, _CACHE, cache)
+
+    cache: Any = next((value for value in inputs.values() if isinstance(value, Cache)), None)
+    if growing_cache.is_plain(cache) and growing_cache.fits(cache, inputs):
+        return growing_cache.decode(cache, inputs, step)
     # Other layers count in Python, or replace their tensors.
-    if cache is None or not all(type(x) is StaticLayer and x.is_initialized for x in cache.layers):
-        return model(**inputs)
-    parts = StaticCache, _settings(cache), StaticLayer, list(map(vars, cache.layers))
-    outputs, settings = decode(model, *parts, _exchanged(inputs, cache, _CACHE))
-    vars(cache).update(settings)
-    return _exchanged(outputs, _CACHE, cache)
+    is_static = type(cache) is StaticCache
+    if is_static and all(type(x) is StaticLayer and x.is_initialized for x in cache.layers):
+        return step(cache.layers, inputs)
+    return model(**inputs)
 
 
 def _decode(
