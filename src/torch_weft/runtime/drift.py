@@ -16,12 +16,15 @@ _DRIFTING, _MOST_NOVELTY = 7, 12
 _NODES_PER_CUT, _MOST_CREDIT = 8, 256
 # A call is steady after all once it has come this often, each time within a few turns.
 _STEADY_SIGHTINGS, _NEAR_TURNS = 4, 4
+# Finding a turn hopeless uses up the credit, so each time in a row more turns go untried.
+_MOST_UNTRIED = 8
 
 
 class Drift:
     def __init__(self) -> None:
         self._turn = self._nodes = self._novelty = 0
         self._is_novel = self._is_hopeless = False
+        self._failures = self._untried = 0
         self._credit = _MOST_CREDIT
         self._on_credit: list[Call] = []
         self._sightings = weakref.WeakKeyDictionary[Call, tuple[int, int]]()  # last turn, count
@@ -35,7 +38,9 @@ class Drift:
                 max(self._novelty + (2 if self._is_novel else -1), 0), _MOST_NOVELTY
             )
             self._turn, self._nodes = self._turn + 1, 0
-            self._is_novel = self._is_hopeless = False
+            self._failures *= self._is_hopeless
+            self._is_novel, self._is_hopeless = False, self._untried > 0
+            self._untried -= self._is_hopeless
 
     def runs_apart(self, call: Call | None, recorded: int) -> bool:
         """For a call that is fleeting, or new (None), after `recorded` nodes on the tape."""
@@ -59,6 +64,7 @@ class Drift:
             other.is_fleeting = False
         self._on_credit.clear()
         self._credit, self._is_hopeless = _MOST_CREDIT, True
+        self._untried, self._failures = min(2 * self._failures, _MOST_UNTRIED), self._failures + 1
         return False
 
     def note_new(self, call: Call, ran_apart: bool) -> None:
