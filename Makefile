@@ -34,8 +34,17 @@ bench: $(VENV)/installed-models
 conformance: $(VENV)/installed
 	$(BIN)/python -m tests.conformance $(ARGS)
 
-test-models: $(VENV)/installed-models
+# torchvision loads only beside the very build of PyTorch that it was made for, which takes 5 GB.
+VISION_VENV := .venv-vision
+
+$(VISION_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VISION_VENV)
+	$(VISION_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.32 jax==0.10.2 pytest --editable .
+	touch $@
+
+test-models: $(VENV)/installed-models $(VISION_VENV)/installed
 	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)
+	$(VISION_VENV)/bin/pytest -q tests/models/vision/test_*.py $(ARGS)
 
 fuzz: $(VENV)/installed
 	$(BIN)/python -m tests.fuzz $(ARGS)

@@ -45,6 +45,12 @@ def compiled():
         yield
 
 
+@pytest.fixture
+def no_fallback():
+    with torch_weft.configure(strict=True):
+        yield
+
+
 @pytest.fixture(params=MODES)
 def mode(request):
     """Each of the ways in which an operator can run, with no fallback."""

@@ -84,6 +84,19 @@ def test_a_compiled_function_takes_them_and_they_reach_the_host():
         assert_same([given(adjacency, x.to("weft")), captured(x.to("weft"))], [expected] * 2)
 
 
-def test_a_reduction_is_refused_as_on_cuda():
-    with pytest.raises(NotImplementedError, match="on the CPU alone"):
-        torch.sparse.mm(MATRIX.to_sparse_csr().to("weft"), torch.ones(4, 1).to("weft"), "amax")
+def test_an_unknown_reduction_is_refused():
+    with pytest.raises(RuntimeError, match="got prod"):
+        torch.sparse.mm(MATRIX.to_sparse_csr().to("weft"), torch.ones(4, 1).to("weft"), "prod")
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
+def test_a_product_that_reduces_and_its_gradients(reduce, mode):
+    other = torch.tensor([[4.0, -1, 0], [3, -2, 0], [0, 0, 9], [6, 5, 0]])  # with ties
+
+    def program(device):
+        x = MATRIX.to_sparse_csr().to(device).requires_grad_()
+        y = other.to(device, copy=True).requires_grad_()
+        result = torch.sparse.mm(x, y, reduce)
+        return result, torch.autograd.grad(result, (x, y), torch.arange(9.0).view(3, 3).to(device))
+
+    assert_matches_cpu(program)

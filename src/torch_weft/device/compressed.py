@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from torch_weft.device import sparse
-from torch_weft.internals.sparse_names import borrowed_kernel, from_parts, operators_for, parts
+from torch_weft.internals.sparse_names import borrowed_kernel, from_parts, parts
 from torch_weft.internals.torch_names import OpOverload
 from torch_weft.types import Kernel
 
@@ -25,17 +24,13 @@ _ON_VALUES = (aten.mul.Scalar, aten.mul_.Scalar, aten.sum.default)
 def install(library: torch.library.Library) -> None:
     own = {op: _for_matrices(op, function) for op, function in _own_kernels().items()}
     own |= {op: borrowed_kernel(op, "SparseCsrCPU") for op in _ON_VALUES}
-    # On a copy, the CPU's gradient of these would crash.
-    reductions = (op for op in operators_for("SparseCsrCPU") if "_sparse_mm_reduce" in str(op))
-    own |= dict.fromkeys(reductions, _refuse_reduction)
+    # These never fall back: on a copy, the CPU's gradient would crash.
+    own[aten._sparse_mm_reduce_impl.default] = _reduced_product
+    own[aten._sparse_mm_reduce_impl_backward.default] = _reduced_product_backward
     sparse.register_layout(library, "SparseCsr", own, _PORTABLE)
     for op in (aten._to_sparse_csr.default, aten._to_sparse_csc.default):
         for key in ("PrivateUse1", "SparsePrivateUse1"):
             library.impl(op, own[op], key)
-
-
-def _refuse_reduction(*args: object) -> NoReturn:
-    raise NotImplementedError("torch.sparse.mm takes `reduce` on the CPU alone: use scatter_reduce")
 
 
 def _for_matrices(op: OpOverload, function: Kernel) -> Kernel:
@@ -117,6 +112,45 @@ def _sampled_addmm(
     (rows, columns), values = parts(_as_coo(x))
     products = alpha * (a.index_select(0, rows) * b.t().index_select(0, columns)).sum(1)
     return _with_values(x, products + beta * values if beta != 0 else products)
+
+
+def _reduced_product(x: Tensor, other: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+    """With it, for an extreme, the first entry that reaches it; or `nnz` in an empty row."""
+    is_plain = x.layout == torch.sparse_csr and x.ndim == x.sparse_dim() == other.ndim == 2
+    if not (is_plain and x.shape[1] == len(other) and x.dtype == other.dtype):
+        raise RuntimeError(
+            "torch.sparse.mm with `reduce` takes a CSR matrix and a dense one that fits it, "
+            f"got {x.layout} {x.dtype} {list(x.shape)} and {other.dtype} {list(other.shape)}"
+        )
+    if reduce not in ("sum", "mean", "amax", "amin", "max", "min"):
+        raise RuntimeError(f"torch.sparse.mm reduces by sum, mean, amax or amin, got {reduce}")
+    (rows, columns), values = parts(_as_coo(x))
+    terms = values[:, None] * other.index_select(0, columns)
+    places, result = rows[:, None].expand_as(terms), other.new_zeros(len(x), other.shape[1])
+    result = result.scatter_reduce(0, places, terms, reduce, include_self=False)
+    if reduce in ("sum", "mean"):
+        return result, rows.new_empty(0)
+    is_extreme = (terms == result.index_select(0, rows)) | terms.isnan()
+    entries = torch.arange(len(rows), device=x.device)[:, None].where(is_extreme, len(rows))
+    return result, rows.new_full(result.shape, len(rows)).scatter_reduce(0, places, entries, "amin")
+
+
+def _reduced_product_backward(
+    x: Tensor, grad: Tensor, other: Tensor, reduce: str, chosen: Tensor, wanted: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    (rows, columns), values = parts(_as_coo(x))
+    if reduce == "mean":
+        grad = grad / x.crow_indices().diff().clamp(min=1)[:, None]
+    grad = grad.index_select(0, rows)
+    if reduce not in ("sum", "mean"):
+        entries = torch.arange(len(rows), device=x.device)[:, None]
+        grad = grad.where(chosen.index_select(0, rows) == entries, 0)
+    return (
+        _with_values(x, (grad * other.index_select(0, columns)).sum(1)) if wanted[0] else None,
+        torch.zeros_like(other).index_add(0, columns, grad * values[:, None])
+        if wanted[1]
+        else None,
+    )
 
 
 def _as_for_coo(function: Callable[..., sparse.Attempt]) -> Kernel:

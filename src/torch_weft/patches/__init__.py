@@ -22,6 +22,7 @@ from torch_weft.patches import (
     raw_pointers,
     registry,
     storage,
+    vision,
 )
 
 
@@ -45,5 +46,6 @@ def install(aten: torch.library.Library) -> None:
         pinning,
         raw_pointers,
         storage,
+        vision,
     ):
         registry.apply(module.__name__)

@@ -72,6 +72,15 @@ def _has_bfloat16(_: object) -> Callable[[], bool]:
     return lambda: True
 
 
+@registry.wrap(
+    "torch.cuda.default_stream",
+    "An offloaded KV cache asks it for the stream of whatever device the model is on.",
+    when="import transformers.cache_utils",
+)
+def _stream_of_any_device(original: Original, device: object = None) -> object:
+    return torch.accelerator.current_stream() if _is_weft(device) else original(device)
+
+
 def _state_file(trainer: "Trainer", folder: str) -> Path:
     return Path(folder) / f"rng_state_weft_{trainer.args.process_index}.pth"
 

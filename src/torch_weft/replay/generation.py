@@ -94,8 +94,8 @@ def _call_with_parts(decode: Callable[..., Any], model: torch.nn.Module, **input
     cache: Any = next((value for value in inputs.values() if isinstance(value, Cache)), None)
     if growing_cache.is_plain(cache) and growing_cache.fits(cache, inputs):
         return growing_cache.decode(cache, inputs, step)
-    # Other layers count in Python, or replace their tensors.
-    is_static = type(cache) is StaticCache
+    # Other layers count in Python, or replace their tensors, as offloading does.
+    is_static = type(cache) is StaticCache and not cache.offloading
     if is_static and all(type(x) is StaticLayer and x.is_initialized for x in cache.layers):
         return step(cache.layers, inputs)
     return model(**inputs)
