@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from torch_weft.device.detection import nms
 from torch_weft.compiler.rules import sampling
 from torch_weft.compiler.rules.table import rule, rule_for
+from torch_weft.device.detection import nms
 from torch_weft.dispatch.recorder import recording_kernel
 from torch_weft.internals.ecosystem_names import without_autocast
 from torch_weft.internals.torch_names import OpOverload, pytree
