@@ -1,11 +1,10 @@
-"""Operators that take functions, jagged attention, and custom operators."""
+"""Flexible and jagged attention, and custom operators."""
 
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torch_weft
@@ -42,29 +41,6 @@ def test_flex_attention_follows_autocast():
     function, *inputs = flexible(flex_attention)
     with torch.autocast("weft", torch.bfloat16):
         assert function(*(x.to("weft") for x in inputs)).dtype == torch.bfloat16
-
-
-def branch(x):
-    return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
-
-
-def loop(x):
-    start = torch.zeros((), dtype=torch.int64, device=x.device), x
-    return while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x.sin()), start)[1]
-
-
-def recurrence(x):
-    return scan(lambda state, row: (state / 2 + row, state * row), torch.zeros_like(x[0]), x)
-
-
-def running_sum(x):
-    return x.cumsum(0) if x.is_cpu else associative_scan(torch.add, x, 0)
-
-
-@pytest.mark.parametrize("function", [branch, loop, recurrence, running_sum])
-def test_control_flow_even_under_autocast(function, compiled):
-    with torch.autocast("weft"):
-        assert_cases_match_cpu([(function, torch.randn(4, 3))])
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

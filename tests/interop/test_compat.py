@@ -32,6 +32,13 @@ def test_scripts_in_the_style_of_its_examples_run(tmp_path):
     assert re.search(r"Training Device=\S+ Epoch=1 Step=0 Loss=[\d.]+ Rate=", result.stdout)
 
 
+@pytest.mark.parametrize("ranks", ["1", pytest.param("2", marks=pytest.mark.slow)])
+def test_its_resnet_amp_and_ddp_examples_run(ranks):
+    arguments = ["ddp"] if ranks == "2" else []
+    result = run_script(SCRIPTS / "residual_network.py", *arguments, WEFT_VIRTUAL_DEVICES=ranks)
+    assert "all passed" in result.stdout, result.stdout + result.stderr
+
+
 @pytest.mark.slow
 def test_its_fsdp_example_runs_on_two_devices(tmp_path):
     result = run_script(

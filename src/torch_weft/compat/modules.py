@@ -9,6 +9,7 @@ import torch
 
 from torch_weft import api, spmd
 from torch_weft.compat import (
+    builder,
     collectives,
     fsdp,
     metrics,
@@ -48,6 +49,10 @@ MODULES: dict[str, dict[str, object]] = {
     "torch_xla.amp.syncfree": _from(torch.optim, "Adam AdamW SGD"),
     "torch_xla.backends": _from(utilities, "get_mat_mul_precision set_mat_mul_precision"),
     "torch_xla.core": {},
+    "torch_xla.core.xla_builder": _from(
+        builder, "Op Shape Type call_jax create_computation mkshape tensor_shape"
+    ),
+    "torch_xla.core.xla_op_registry": _from(builder, "register"),
     "torch_xla.core.xla_model": {
         **_from(steps, "add_step_closure master_print optimizer_step save wait_device_ops"),
         **_from(steps, "get_rng_state set_rng_state xla_device"),

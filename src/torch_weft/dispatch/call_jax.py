@@ -13,7 +13,7 @@ import torch
 from torch_weft.compiler.rules.dtypes import numpy_dtype
 from torch_weft.compiler.rules.table import rule, rule_for
 from torch_weft.dispatch.recorder import recording_kernel
-from torch_weft.dispatch.tensors import DEVICE, is_weft, resolved
+from torch_weft.dispatch.tensors import DEVICE, is_inexact, is_weft, resolved
 from torch_weft.runtime.jax_functions import JaxFunction
 from torch_weft.types import Args, Kernel
 
@@ -109,7 +109,7 @@ class _Node(torch.autograd.Function):
         ctx.function, *tensors = inputs
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
-        ctx.inexact = [i for i, result in enumerate(output) if _is_inexact(result)]
+        ctx.inexact = [i for i, result in enumerate(output) if is_inexact(result)]
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -122,7 +122,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        given = tuple(i for i, tensor in enumerate(tensors) if _is_inexact(tensor))
+        given = tuple(i for i, tensor in enumerate(tensors) if is_inexact(tensor))
         found = _Node.apply(ctx.function.jvp(given), *tensors, *(tangents[i] for i in given))
         by_result = dict(zip(ctx.inexact, found, strict=True))
         return tuple(by_result.get(i) for i in range(len(ctx.function.results)))
@@ -133,7 +133,3 @@ class _Node(torch.autograd.Function):
     ) -> object:
         results = _Node.apply(function.vmap(tuple(dims[1:]), _types(tensors)), *tensors)
         return results, (0,) * len(results)
-
-
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()

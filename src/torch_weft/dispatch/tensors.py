@@ -41,6 +41,10 @@ def is_weft(tensor: torch.Tensor) -> bool:
     return tensor.device.type == DEVICE_TYPE
 
 
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def cell_of(tensor: torch.Tensor) -> Cell:
     return cell_of_storage(tensor.untyped_storage())
 

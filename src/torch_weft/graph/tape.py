@@ -1,7 +1,8 @@
 """Cells, which hold the value of each storage, and the tape that records how they change."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -267,6 +268,19 @@ class Tape:
         graph = Graph(calls, operands, outputs, tuple(updated.values()))
         buffers = [entry.buffer for entry in inputs.values()]
         return Segment(graph, scalars, buffers, targets, self.sites)
+
+    @contextlib.contextmanager
+    def hidden(self, stand_in: Callable[[Layout], Value]) -> Iterator[None]:
+        """Its cells seem computed, so that no other tape takes their slots for its own."""
+        states = {cell: (cell.slot, cell.buffer) for cell in self.live_cells()}
+        try:
+            for cell, (slot, buffer) in states.items():
+                if slot is not None:
+                    cell.slot, cell.buffer = None, buffer or stand_in(cell.layout)
+            yield
+        finally:
+            for cell, state in states.items():
+                cell.slot, cell.buffer = state
 
     def release(self) -> None:
         """Detach the cells from this tape, once they hold its results."""

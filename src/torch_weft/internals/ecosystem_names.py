@@ -31,6 +31,8 @@ def set_metaclass(builtin: type, metaclass: type) -> None:
 
 
 DispatchKey = _C.DispatchKey
+HigherOrderOperator = torch._ops.HigherOrderOperator
+dispatch_modes = _C._len_torch_dispatch_stack
 
 
 def let_autocast_pass_higher_order_operators() -> None:

@@ -1,16 +1,26 @@
 """Opens PyTorch's control flow, and its checker of custom operators, to the device."""
 
+import functools
 import sys
+from typing import Any
 
 import torch
 
+from torch_weft.dispatch import control_flow
+from torch_weft.dispatch.bodies import is_plain
 from torch_weft.dispatch.tensors import is_weft
-from torch_weft.internals.ecosystem_names import let_autocast_pass_higher_order_operators
+from torch_weft.internals.ecosystem_names import (
+    DispatchKey,
+    dispatch_modes,
+    let_autocast_pass_higher_order_operators,
+)
 from torch_weft.internals.torch_names import OpOverload, has_kernel, pytree
 from torch_weft.patches import registry
 from torch_weft.types import Args, Kernel, Kwargs
 
 _SCAN = "torch._higher_order_ops.associative_scan"
+_FLOWS = control_flow.cond, control_flow.while_loop, control_flow.scan
+_FLOW_MODULES = {f"torch._higher_order_ops.{flow.__name__}" for flow in _FLOWS}
 
 
 def _is_on_device(nest: object) -> bool:
@@ -24,6 +34,42 @@ def _is_on_device(nest: object) -> bool:
 )
 def _pass_autocast() -> None:
     let_autocast_pass_higher_order_operators()
+
+
+@registry.change(
+    "torch.ops.higher_order.cond, while_loop, scan: AutogradPrivateUse1, PrivateUse1",
+    "They would read their conditions on the host, and `scan` would be unrolled.",
+)
+def _add_control_flow() -> None:
+    for kernel in _FLOWS:
+        operator = getattr(torch.ops.higher_order, kernel.__name__)
+        operator.py_impl(DispatchKey.PrivateUse1)(kernel)
+        operator.py_impl(DispatchKey.AutogradPrivateUse1)(
+            functools.partial(_unless_traced, operator, kernel)
+        )
+
+
+def _is_traced(args: object) -> bool:
+    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor) and is_weft(x)]
+    return bool(dispatch_modes()) or not all(map(is_plain, tensors))
+
+
+def _unless_traced(operator: Any, kernel: Kernel, *args: object, **kwargs: object) -> object:
+    chosen = operator.py_kernels[DispatchKey.Autograd] if _is_traced(args) else kernel
+    return chosen(*args, **kwargs)
+
+
+@registry.wrap(
+    "torch._higher_order_ops.utils._hop_compile_and_call",
+    "Dynamo would find what their functions close over, which is slower and cannot be replayed.",
+    if_present=True,
+)
+def _without_dynamo(
+    original: registry.Original, function: Kernel, args: Args, kwargs: Kwargs | None = None
+) -> object:
+    if function.__module__ in _FLOW_MODULES and _is_on_device(args) and not _is_traced(args):
+        return function(*args, **kwargs or {})
+    return original(function, args, kwargs)
 
 
 @registry.wrap(f"{_SCAN}.associative_scan", "Its default mode has a fixed list of devices.")

@@ -21,6 +21,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from torch_weft.compiler.ir import Constants
+from torch_weft.compiler.rules.ops.control_flow import CONTROL_FLOW
 from torch_weft.compiler.rules.table import rule_for
 from torch_weft.graph.layout import Layout, layout_for
 from torch_weft.graph.nodes import Builtin, Graph
@@ -55,7 +56,10 @@ class Job:
 
 def can_send(graph: Graph) -> bool:
     """Only ATen's operators mean the same in a new process; `call_jax` holds the user's code."""
-    ops = {call.op for call in graph.calls if type(call.op) is not Builtin}
+    ops = {call.op for call in graph.calls if type(call.op) is not Builtin} - {CONTROL_FLOW}
+    flows = [call.args[-1] for call in graph.calls if call.op is CONTROL_FLOW]
+    if not all(can_send(body.graph) for flow in flows for body in flow.bodies):
+        return False
     return all(op.namespace == "aten" and _is_ours(rule_for(op).lower) for op in ops)
 
 
@@ -63,14 +67,14 @@ def _is_ours(function: Callable[..., object]) -> bool:
     return str(getattr(function, "func", function).__module__).startswith(("torch_weft.", "jax."))
 
 
-def _operator(name: str, overload: str) -> OpOverload:
-    return getattr(getattr(torch.ops.aten, name), overload)
+def _operator(namespace: str, name: str, overload: str) -> OpOverload:
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, OpOverload):
-            return _operator, tuple(value.__name__.split("."))
+            return _operator, (value.namespace, *value.__name__.split("."))
         return (layout_for, value.key) if type(value) is Layout else NotImplemented
 
 

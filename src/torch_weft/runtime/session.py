@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -233,6 +233,24 @@ class Session:
             if self._capture is not None and self._capture.on_forced_cut == on_forced_cut:
                 self._capture = None
                 self._enter(_resting_mode())
+
+    @contextlib.contextmanager
+    def recording_aside(self, tape: Tape, refuse_cut: Callable[[str], NoReturn]) -> Iterator[None]:
+        """Capture work on `tape`, which never runs, and then go on as before. Takes the lock."""
+        with self.lock, contextlib.ExitStack() as undo:
+            issuer = self._take_turn()
+            with uninterrupted():
+                undo.enter_context(self.tape.hidden(Buffer))
+                undo.callback(self._resume, self.tape, self._capture, self._mode, issuer.allowance)
+                self.tape, self._capture = tape, _Capture(issuer, refuse_cut, True, None, None)
+                self._enter(Mode.CAPTURING)
+            yield
+
+    def _resume(self, tape: Tape, capture: _Capture | None, mode: Mode, allowance: int) -> None:
+        with uninterrupted():
+            self.tape.release()
+            self.tape, self._capture = tape, capture
+            self._enter(mode, allowance)
 
     def answer(self, tensor: torch.Tensor) -> Scalar | None:
         """The one element of `tensor`, if this thread's capture can tell it without a cut."""

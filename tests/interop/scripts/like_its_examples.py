@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import torch_xla
+import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_model as xm
+import torch_xla.core.xla_op_registry as xor
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.spmd as xs
@@ -123,11 +125,43 @@ def helpers(folder):
     assert_close(flash_attention(q, q, q, False, ids, ids, 0.5, ab=bias).cpu(), expected)
 
 
+def user_computations():
+    def shifted_rows(a, b, dimno):
+        first = a.slice_in_dim(start_index=0, limit_index=1, dimno=dimno)
+        return (first + b.slice_in_dim(1, 2, dimno)).tanh() * a.scalar_like(2)
+
+    def doubled_until(x, limit):
+        scalar = x.shape().as_scalar()
+        add = xb.create_computation("add", lambda a, b: a + b, (scalar, scalar))
+
+        def is_small(turns, x):
+            return x.reduce_all(xb.Op.zero(x.builder(), scalar.dtype), add) < x.scalar_like(limit)
+
+        def double(turns, x):
+            return xb.Op.tuple([turns + turns.scalar_like(1), x + x])
+
+        return xb.Op.mkwhile([xb.Op.scalar(x.builder(), 0, xb.Type.S64), x], is_small, double)
+
+    def either(flag, x):
+        return flag.mkconditional([x], lambda x: (x @ x).cast(xb.Type.S32), lambda x: x.cast("s32"))
+
+    x = torch.arange(4.0).view(2, 2)
+    on_device = x.to("xla")
+    found = xor.register("shifted_rows", shifted_rows)(on_device, on_device, dimno=1)
+    assert_close(found.cpu(), 2 * x.sum(1, keepdim=True).tanh())
+    turns, grown = xor.register("doubled_until", doubled_until)(on_device, limit=40)
+    assert_close([turns.cpu(), grown.cpu()], [torch.tensor(3), 8 * x])
+    chosen = xor.register("either", either)(on_device.sum() > 0, on_device)
+    assert_close(chosen.cpu(), (x @ x).int())
+    assert_close(xb.call_jax(lambda a, b: a * b, (on_device,), {"b": 3}).cpu(), 3 * x)
+
+
 if __name__ == "__main__":
     if sys.argv[2:] == ["fsdp"]:
         torch_xla.launch(sharded)
     else:
         profiled(Path(sys.argv[1]))
         helpers(Path(sys.argv[1]))
+        user_computations()
         sharded()
     print("all passed")
