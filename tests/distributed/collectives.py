@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import torch_weft
-from tests.distributed.jobs import can_replay_collectives, run_checks
+from tests.distributed.jobs import run_checks
 from tests.helpers import assert_same
 from torch_weft import distributed as weft
+from torch_weft.runtime.backend import backend
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 TIMEOUT = timedelta(minutes=3)
@@ -226,7 +227,8 @@ def check_collectives_join_a_compiled_step():
         total = sum(data(8, rank=r) for r in range(SIZE)) / (index + 4)
         assert_same(results, [total, torch.full((8,), RANK // 2 * 4 + 1.0)])
     metrics = torch_weft.metrics()
-    assert (metrics.replays, metrics.executions) == (1, 1) or not can_replay_collectives()
+    assert metrics.replays == 1
+    assert metrics.executions == 1 or not backend().platform.pairs_collectives_by_order
 
 
 def check_bad_arguments():

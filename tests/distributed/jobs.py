@@ -8,17 +8,10 @@ import sys
 import traceback
 from pathlib import Path
 
-import jax
-
 from tests.helpers import ROOT
-from torch_weft.runtime.backend import backend
 
 TIMEOUT = 900
 _QUICK_COMPILES = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # the programs are tiny
-
-
-def can_replay_collectives():
-    return jax.__version__.startswith("0.10.") or backend().platform.name != "cpu"
 
 
 def environment(**extra):

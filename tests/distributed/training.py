@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_weft
 from tests.distributed import gpt
-from tests.distributed.jobs import can_replay_collectives, run_checks
+from tests.distributed.jobs import run_checks
 from tests.helpers import assert_same
 from torch_weft.runtime import policy
 from torch_weft.runtime.programs import programs
@@ -65,7 +65,7 @@ def check_ddp_in_a_compiled_step():
     torch_weft.reset_metrics()
     train(model, optimizer, range(1, gpt.STEPS), wrap=torch_weft.compile)
     gpt.assert_trained(model.parameters())
-    assert torch_weft.metrics().replays or not can_replay_collectives(), torch_weft.explain()
+    assert torch_weft.metrics().replays, torch_weft.explain()
 
 
 def check_ddp_accumulates_under_no_sync():

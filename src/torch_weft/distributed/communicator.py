@@ -86,8 +86,6 @@ class Communicator:
 
     def _fits_any_program(self, lower: nodes.Lowering) -> bool:
         """A program of several groups spans the world, which XLA splits into equal groups."""
-        if not backend().platform.pairs_collectives_by_order:
-            return False
         if lower is nodes.permute:
             return self._members.ranks == tuple(range(world.size()))
         return world.size() % self.size == 0

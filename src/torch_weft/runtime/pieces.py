@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Graph
-from torch_weft.graph.repeats import Piece
+from torch_weft.graph.splitting import Piece
 from torch_weft.graph.tape import Segment
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.changes import Position, bits_of

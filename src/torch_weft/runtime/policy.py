@@ -10,7 +10,7 @@ import torch
 
 from torch_weft.compiler.ir import Constants
 from torch_weft.graph.nodes import Graph
-from torch_weft.graph.repeats import Piece, split_at_repeats
+from torch_weft.graph.splitting import Piece, split_at_repeats
 from torch_weft.runtime import costs, events
 from torch_weft.runtime.backend import backend, uses_torch_kernels
 from torch_weft.runtime.background import Job, can_send
@@ -18,6 +18,7 @@ from torch_weft.runtime.changes import Position, bits_of, describe_scalar_change
 from torch_weft.runtime.options import options
 from torch_weft.runtime.pieces import Part, Scalars, parts_of
 from torch_weft.runtime.program import Program
+from torch_weft.runtime.ranks import members_of
 
 # The promotion rule, as docs/architecture.md states it.
 _MIN_RUNS = 3
@@ -140,8 +141,8 @@ class History:
         """Of what is compiled first: its pieces, or all of it."""
         return _cost_of(self.pieces) or self.cost
 
-    def assembly(self) -> Assembly:
-        return Assembly(self.pieces, parts_of(self.pieces, self._first_scalars, self._varying))
+    def assembly(self, pieces: list[Piece]) -> Assembly:
+        return Assembly(pieces, parts_of(pieces, self._first_scalars, self._varying))
 
     def vary(self, positions: set[Position]) -> None:
         """Make these scalars inputs from now on."""
@@ -195,6 +196,12 @@ class Policy:
         demand = 1 << self._programs_at[events.user_site()] // _COMPILES_PER_DOUBLING
         runs = history.runs // demand
         return runs >= _MIN_RUNS and runs * history.weight >= _PROMOTION_WEIGHT
+
+    def has_collectives_apart(self, history: History) -> bool:
+        """Where they only pair between equal programs, each stays a program of its own."""
+        if history.is_piece or backend().platform.pairs_collectives_by_order:
+            return False
+        return any(map(members_of, history.graph.calls))
 
     def is_for_background(self, history: History) -> bool:
         return history.cost > _LONGEST_STALL and may_use_clock() and can_send(history.graph)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from torch_weft.compiler.ir import Constants
 from torch_weft.compiler.target import Target
 from torch_weft.graph.nodes import Call, Graph, single_node_graph
+from torch_weft.graph.splitting import split_around
 from torch_weft.platforms.host_memory import release_freed_memory
 from torch_weft.runtime import building, events
 from torch_weft.runtime.backend import current_target
@@ -21,6 +22,7 @@ from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.policy import Assembly, History, Order, Scalars, policy
 from torch_weft.runtime.program import Program
+from torch_weft.runtime.ranks import members_of
 
 _MAX_CANDIDATES = 256
 _MAX_NODE_PROGRAMS = 1024
@@ -68,7 +70,11 @@ class ProgramStore:
         """The program of a hot graph. None if its compile is to wait."""
         graph, target = history.graph, current_target()
         order, was_compiled = Order(history.timing), True
-        if not policy.is_for_background(history):
+        if policy.has_collectives_apart(history):
+            if pieces := split_around(graph, members_of):
+                order.assembly = history.assembly(pieces)
+                self._order_parts(order, order.assembly, math.inf)
+        elif not policy.is_for_background(history):
             order.program, was_compiled = building.make(graph, history.constants(), target)
         elif not history.is_waiting and (
             stored := building.stored(graph, history.constants(), target)
@@ -79,7 +85,7 @@ class ProgramStore:
             if history.is_piece or not history.pieces:
                 self._submit(order, wanted)
             else:
-                order.assembly, self._put_off[order] = history.assembly(), wanted
+                order.assembly, self._put_off[order] = history.assembly(history.pieces), wanted
         else:
             history.is_waiting = True
             return None

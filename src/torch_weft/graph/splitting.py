@@ -1,8 +1,8 @@
-"""Takes a graph apart where it repeats, as a model's layers do, so that parts share programs."""
+"""Takes a graph apart: where it repeats, as a model's layers do, or around certain nodes."""
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,15 +39,41 @@ class _Stretch(NamedTuple):
 
 def split_at_repeats(graph: Graph) -> list[Piece]:
     """Pieces that do the graph's work in turn. Equal ones have the same `graph` object."""
-    outputs = set(graph.outputs)
-    if len(outputs) < len(graph.outputs) or not outputs.isdisjoint(graph.input_slots()):
-        return []  # two cells would get one buffer
     order = in_strands(graph)
-    last_use = {used: index for index, slot in enumerate(order) for used in graph.operands[slot]}
+    last_use = _last_uses(graph, order)
     cuts = {0, len(order)}
     for stretch in _repeating_stretches([graph.calls[slot] for slot in order]):
         cuts.update(_cuts_in(stretch, graph, order, last_use))
-    successors = dict(zip(graph.donated, graph.outputs, strict=False))
+    return _split(graph, order, cuts, last_use)
+
+
+def split_around(graph: Graph, is_apart: Callable[[Call], object]) -> list[Piece]:
+    """Each node that is apart becomes its `single_node_graph`."""
+    order = graph.needed()
+    apart = [index for index, slot in enumerate(order) if is_apart(graph.calls[slot])]
+    last_use = {order[index]: len(order) for index in apart} | _last_uses(graph, order)
+    cuts = {0, *apart, *(index + 1 for index in apart), len(order)}
+    pairs = zip(graph.donated, graph.outputs, strict=False)
+    kept = {source for source, output in pairs if is_apart(graph.calls[output])}
+    return _split(graph, order, cuts, last_use, kept)
+
+
+def _last_uses(graph: Graph, order: list[int]) -> dict[int, int]:
+    return {used: index for index, slot in enumerate(order) for used in graph.operands[slot]}
+
+
+def _split(
+    graph: Graph,
+    order: list[int],
+    cuts: set[int],
+    last_use: dict[int, int],
+    undonated: Container[int] = (),
+) -> list[Piece]:
+    outputs = set(graph.outputs)
+    if len(outputs) < len(graph.outputs) or not outputs.isdisjoint(graph.input_slots()):
+        return []  # two cells would get one buffer
+    pairs = zip(graph.donated, graph.outputs, strict=False)
+    successors = {source: output for source, output in pairs if source not in undonated}
     last_use |= {slot: len(order) for slot in outputs}
     alike: dict[Graph, Graph] = {}
     pieces = []
