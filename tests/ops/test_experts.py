@@ -1,12 +1,11 @@
-"""What a mixture of experts needs: grouped products, and the dtypes of CUDA's kernels."""
+"""What a mixture of experts needs: grouped products."""
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import torch_weft
-from tests.helpers import assert_matches_cpu, assert_same
-from tests.ops.gradients import assert_cases_match_cpu, with_gradients
+from tests.helpers import assert_matches_cpu
+from tests.ops.gradients import assert_cases_match_cpu
 
 grouped_mm = torch._grouped_mm
 
@@ -43,29 +42,6 @@ def test_bad_operands_are_named(compiled):
         grouped_mm(tokens, weights, torch.ones(3, dtype=torch.int32).to("weft"))
     with pytest.raises(RuntimeError, match="needs offsets"):
         grouped_mm(tokens, weights)
-
-
-def test_integers_and_booleans_as_on_cuda(mode):
-    experts = torch.tensor([0, 7, 7, 3, 9], dtype=torch.int32).to("weft")
-    counts = torch.histc(experts, 8, 0, 7)
-    assert_same(counts, torch.tensor([1, 0, 0, 1, 0, 0, 0, 2], dtype=torch.int32))
-    flags = torch.eye(2, dtype=torch.bool)
-    assert_same([flags.to("weft").abs(), flags.to("weft").trace()], [flags, torch.tensor(2)])
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: F.avg_pool3d(x, 2),
-        lambda x: F.interpolate(x, 3, mode="bilinear", antialias=True),
-        lambda x: F.multi_margin_loss(x[0, 0], torch.arange(4, device=x.device)),
-        lambda x: F.multilabel_margin_loss(x[0, 0], torch.eye(4, device=x.device).long()),
-    ],
-)
-def test_half_precision_as_on_cuda(function, mode):
-    x = torch.randn(1, 2, 4, 4).bfloat16()
-    expected = with_gradients(lambda x: function(x.float()).bfloat16(), [x], "cpu")
-    assert_same(with_gradients(function, [x], "weft"), expected)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
-from torch_weft.internals.torch_names import OpOverload, pytree
+from torch_weft.compiler.rules import schemas
+from torch_weft.internals.torch_names import OpOverload, overloads, pytree, schema
 from torch_weft.types import Kernel
 
 aten = torch.ops.aten
 
 _HALVES = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-WIDER: dict[OpOverload, dict[torch.dtype, torch.dtype]] = {
+_WIDER: dict[OpOverload, dict[torch.dtype, torch.dtype]] = {
     aten.histc.default: dict.fromkeys(_INTEGERS, torch.float64),
+    aten.rrelu_with_noise.default: {torch.float16: torch.float32},
     **{op.default: {torch.bool: torch.uint8} for op in (aten.abs, aten.trace)},
     **{
         op.default: _HALVES
@@ -36,16 +38,45 @@ WIDER: dict[OpOverload, dict[torch.dtype, torch.dtype]] = {
 }
 
 
-def widening(op: OpOverload, kernel: Kernel) -> Kernel:
-    wider = WIDER[op]
+def extended(kernels: dict[OpOverload, Kernel]) -> dict[OpOverload, Kernel]:
+    """The kernels that replace some of these, in every form of their operators."""
+    widened = {
+        form: _widening(form, kernels[form], wider)
+        for op, wider in _WIDER.items()
+        for form in (op, *schemas.in_place_forms(op), *schemas.out_forms(op))
+        if form in kernels
+    }
+    return widened | {op: _summing_complex(kernels[op]) for op in overloads(aten.nansum)}
 
-    def widened(first: torch.Tensor, *args: object, **kwargs: object) -> object:
-        if (narrow := first.dtype) not in wider:
-            return kernel(first, *args, **kwargs)
-        wide = wider[narrow]
-        return _converted(kernel(*_converted((first, *args), narrow, wide), **kwargs), wide, narrow)
+
+def _widening(op: OpOverload, kernel: Kernel, wider: dict[torch.dtype, torch.dtype]) -> Kernel:
+    written = [argument.name for argument in schema(op).arguments if schemas.is_written(argument)]
+
+    def widened(*args: Any, **kwargs: object) -> object:
+        if (narrow := args[0].dtype) not in wider:
+            return kernel(*args, **kwargs)
+        wide_args, wide_kwargs = _converted((args, kwargs), narrow, wider[narrow])
+        result = kernel(*wide_args, **wide_kwargs)
+        given = schemas.with_defaults(op, args, kwargs)
+        copies = schemas.with_defaults(op, wide_args, wide_kwargs)
+        results = {
+            id(copy): given[name].resize_(copy.shape).copy_(copy)
+            for name in written
+            if (copy := copies[name]) is not given[name]
+        }
+        result = pytree.tree_map(lambda x: results.get(id(x), x), result)
+        return _converted(result, wider[narrow], narrow)
 
     return widened
+
+
+def _summing_complex(kernel: Kernel) -> Kernel:
+    def nansum(x: torch.Tensor, dim: object = None, keepdim: bool = False, **kwargs: Any) -> object:
+        if not x.is_complex():
+            return kernel(x, dim, keepdim, **kwargs)
+        return aten.sum(x.masked_fill(x.isnan(), 0), dim, keepdim, **kwargs)
+
+    return nansum
 
 
 def _converted(nest: Any, old: torch.dtype, new: torch.dtype) -> Any:

@@ -48,7 +48,7 @@ def build_kernels() -> dict[OpOverload, Kernel]:
         op: k for op, k in kernels.items() if not has_kernel(op, "CompositeImplicitAutograd")
     }
     kernels |= primary | memory.KERNELS
-    kernels |= {op: cuda_dtypes.widening(op, kernels[op]) for op in cuda_dtypes.WIDER}
+    kernels |= cuda_dtypes.extended(kernels)
 
     copy_, to_copy = kernels.pop(aten.copy_.default), kernels.pop(aten._to_copy.default)
     kernels = {op: _resolving(op, k) if _sees_lazy_bits(op) else k for op, k in kernels.items()}
