@@ -7,6 +7,7 @@ from expecttest import assert_expected_inline
 from jax import lax
 
 from tests.compiler.listings import around, around_primitive
+from torch_weft.compiler.correctness.converted_constants import converted_constants
 from torch_weft.compiler.correctness.exponentials_of_nan import exponentials_of_nan
 from torch_weft.compiler.correctness.low_rank_reductions import low_rank_reductions
 from torch_weft.compiler.correctness.opaque_operands import opaque_operands
@@ -525,5 +526,26 @@ after
   %6: float32[8, 2] = aten.mm.default(%3, %2)
   %7: float32[8, 2], %8: float32[8, 2] = store(%5, %6)
   return %7, %8
+""",
+    )
+
+
+def test_converted_constants():
+    assert_expected_inline(
+        around_primitive(converted_constants, lambda x: jnp.where(x > 1, x, 0.5), (4,)),
+        """\
+before
+  %0: float32[4] = input()
+  %1: bool[4] = gt(%0, 1.0)
+  %2: float32[] = convert_element_type(0.5)
+  %3: float32[4] = broadcast_in_dim(%2)
+  %4: float32[4] = select_n(%1, %3, %0)
+  return %4
+after
+  %0: float32[4] = input()
+  %1: bool[4] = gt(%0, 1.0)
+  %2: float32[4] = broadcast_in_dim(0.5)
+  %3: float32[4] = select_n(%1, %2, %0)
+  return %3
 """,
     )

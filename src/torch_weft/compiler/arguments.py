@@ -1,57 +1,103 @@
 """How a program takes its arguments: buffers in memory's order, then scalars packed by type."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
+from torch_weft.compiler import widths
 from torch_weft.compiler.ir import Constants, ScalarInput
+from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, numpy_dtype
+from torch_weft.compiler.target import Target
 from torch_weft.graph.layout import Layout
-from torch_weft.graph.nodes import Graph
+from torch_weft.graph.nodes import Builtin, Call, Graph
 from torch_weft.internals.jax_names import with_weak_type
+from torch_weft.internals.torch_names import schema
 from torch_weft.types import Scalar
 
 Launcher = Callable[..., Sequence[Array]]
-_PACKED_DTYPES = {float: np.float64, int: np.int64}
+
+
+class _Form(NamedTuple):
+    """How some scalars are passed: read as `source`, then made to fit."""
+
+    source: type
+    fit: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    def pack(self, numbers: Sequence[Scalar]) -> np.ndarray:
+        return self.fit(np.array(numbers, self.source))
+
+
+def _as_single(numbers: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return numbers.astype(np.float32)
+
+
+_DOUBLE, _LONG, _SINGLE = _Form(np.float64), _Form(np.int64), _Form(np.float64, _as_single)
+_WRAPPED = _Form(np.int64, lambda x: x.astype(np.int32))  # as PyTorch does to an operand
+_POSITION = _Form(np.int64, lambda x: x.clip(widths.INT32[0], widths.INT32[-1]).astype(np.int32))
+_WORDS = _Form(np.int64, lambda x: x.view(np.uint32).reshape(-1, 2))
+
+
+def _form_of(scalar: ScalarInput, call: Call, beside: Sequence[object], target: Target) -> _Form:
+    if scalar.kind is float:
+        return _DOUBLE if widths.may_use_doubles(call, target) else _SINGLE
+    if widths.is_wide(call, beside, target):
+        return _LONG
+    if call.is_random and scalar.position == len(beside) - 1:
+        return _WORDS
+    if isinstance(call.op, Builtin) or _declared_type(call, scalar.position) == "int":
+        return _POSITION
+    kinds = {numpy_dtype(layout.dtype).kind for layout in widths.layouts_of(call)} - {"b"}
+    return _WRAPPED if kinds and kinds <= set("iu") else _SINGLE
+
+
+def _declared_type(call: Call, position: int) -> str:
+    marks = [object() for _ in call.scalar_types]
+    values = schemas.with_defaults(call.op, *call.bind(call.inputs, marks))
+    [argument] = (a for a in schema(call.op).arguments if values[a.name] is marks[position])
+    return str(argument.type).removeprefix("Optional[").removesuffix("]")
 
 
 class ScalarInputs(NamedTuple):
-    floats: tuple[ScalarInput, ...]
-    ints: tuple[ScalarInput, ...]
+    groups: dict[_Form, list[ScalarInput]]
 
     @classmethod
-    def among(cls, constants: Constants) -> "ScalarInputs":
-        found = [
-            ScalarInput(slot, position, scalar)
-            for slot, scalars in enumerate(constants)
-            for position, scalar in enumerate(scalars)
-            if isinstance(scalar, type)
-        ]
-        return cls(*(tuple(s for s in found if s.kind is kind) for kind in _PACKED_DTYPES))
+    def among(cls, graph: Graph, constants: Constants, target: Target) -> "ScalarInputs":
+        groups: dict[_Form, list[ScalarInput]] = {_DOUBLE: []}
+        for slot, scalars in enumerate(constants):
+            for position, kind in enumerate(scalars):
+                if isinstance(kind, type):
+                    scalar = ScalarInput(slot, position, kind)
+                    form = _form_of(scalar, graph.calls[slot], scalars, target)
+                    groups.setdefault(form, []).append(scalar)
+        return cls({form: group for form, group in groups.items() if group})
 
     def among_constants(self, scalars: Sequence[Sequence[Scalar]]) -> Constants:
         """The inverse of `among`."""
         constants: list[list[Scalar | type]] = [list(numbers) for numbers in scalars]
-        for slot, position, kind in (*self.floats, *self.ints):
+        for slot, position, kind in itertools.chain(*self.groups.values()):
             constants[slot][position] = kind
         return constants
 
     def types(self) -> list[ArrayType]:
-        return [ArrayType((len(group),), _PACKED_DTYPES[group[0].kind]) for group in self if group]
+        samples = (form.pack([0] * len(group)) for form, group in self.groups.items())
+        return [ArrayType(sample.shape, sample.dtype) for sample in samples]
 
     def pack(self, scalars: Sequence[Sequence[Scalar]]) -> list[np.ndarray]:
         return [
-            np.array([scalars[slot][position] for slot, position, _ in group], dtype)
-            for group, dtype in zip(self, _PACKED_DTYPES.values(), strict=True)
-            if group
+            form.pack([scalars[slot][position] for slot, position, _ in group])
+            for form, group in self.groups.items()
         ]
 
     def unpack(self, arrays: Sequence[Array]) -> dict[ScalarInput, Array]:
         return {
-            scalar: with_weak_type(packed[index], True)
-            for group, packed in zip(filter(None, self), arrays, strict=True)
+            scalar: with_weak_type(lax.index_in_dim(packed, index, keepdims=False), True)
+            for group, packed in zip(self.groups.values(), arrays, strict=True)
             for index, scalar in enumerate(group)
         }
 

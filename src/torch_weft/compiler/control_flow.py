@@ -15,7 +15,7 @@ from jax import lax
 from torch_weft.compiler.emit import emit, status_of
 from torch_weft.compiler.pipeline import optimized
 from torch_weft.compiler.rules.context import Check, require, target
-from torch_weft.compiler.rules.dtypes import Array, is_inexact
+from torch_weft.compiler.rules.dtypes import Array, cast, is_inexact
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Graph
 from torch_weft.graph.printer import format_graph
@@ -48,7 +48,8 @@ class _Bodies:
         self._can_fail = any(call.can_fail for body in bodies for call in body.graph.calls)
 
     def no_failure(self) -> Array:
-        return jnp.zeros(_STATUS_WIDTH, np.int64) if self._can_fail else jnp.zeros(1, np.int8)
+        dtype = np.int64 if target().has_64_bits else np.int32
+        return jnp.zeros(_STATUS_WIDTH, dtype) if self._can_fail else jnp.zeros(1, np.int8)
 
     def run(
         self, body: Body, status: Array, operands: Arrays, gradients: Arrays = ()
@@ -58,7 +59,7 @@ class _Bodies:
         for _, check in checks:
             self._checks.append(check)
             row = status_of([check])[0].at[0].set(len(self._checks))
-            row = jnp.pad(row, (0, _STATUS_WIDTH - len(row)))
+            row = jnp.pad(cast(row, status.dtype), (0, _STATUS_WIDTH - len(row)))
             status = jnp.where(check.failed & (status[0] == 0), row, status)
         return status, results
 

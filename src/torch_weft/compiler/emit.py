@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from torch_weft.compiler import widths
 from torch_weft.compiler.ir import Function, Intrinsic, ScalarInput
 from torch_weft.compiler.rules import memory
 from torch_weft.compiler.rules.context import Check, lowering_for
@@ -39,7 +40,8 @@ def emit(
         operands = [values[operand] for operand in node.operands]
         scalars = [scalar_inputs[s] if type(s) is ScalarInput else s for s in node.scalars]
         name = f"{call.op} at {call.site}" if call.site else str(call.op)
-        with lowering_for(target) as checks, jax.named_scope(name):
+        width = widths.tracing(call, node.scalars, target)
+        with lowering_for(target) as checks, jax.named_scope(name), width:
             for value, result in zip(node.results, _by_rule(call, operands, scalars), strict=True):
                 if value is not None:
                     values[value] = conform(result, array_type(value.layout), call.op)
@@ -90,10 +92,10 @@ def conform(result: Array, wanted: ArrayType, op: object) -> Array:
 def status_of(checks: Sequence[Check]) -> Array:
     """A row per check: whether it failed, then the details for its message."""
     width = max((len(check.details) for check in checks), default=0)
+    is_long = any(x.dtype.itemsize > 4 for check in checks for x in check.details)
+    dtype = np.int64 if is_long else np.int32
     rows = [
-        jnp.stack(
-            [cast(x, np.int64) for x in (c.failed, *c.details, *[0] * (width - len(c.details)))]
-        )
+        jnp.stack([cast(x, dtype) for x in (c.failed, *c.details, *[0] * (width - len(c.details)))])
         for c in checks
     ]
     return jnp.stack(rows) if rows else jnp.zeros((), np.int8)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from torch_weft.compiler import ir
+from torch_weft.compiler import ir, widths
 from torch_weft.compiler.arguments import Placement, ScalarInputs, donated_inputs, physical_type
 from torch_weft.compiler.correctness.opaque_operands import opaque_operands
 from torch_weft.compiler.emit import CheckSite, emit, status_of
@@ -73,7 +73,7 @@ def lower(
 ) -> Lowered:
     """The whole pipeline, short of XLA. The target's hardware need not be there."""
     function = optimized(graph, constants, target, observe)
-    scalar_inputs = ScalarInputs.among(constants)
+    scalar_inputs = ScalarInputs.among(graph, constants, target)
     layouts = [value.layout for value in function.inputs]
     sites: list[CheckSite] = []
 
@@ -97,7 +97,8 @@ def lower(
             out_shardings=placement.outputs,
             keep_unused=True,  # an input that is only overwritten must still be donated
         ).trace(*types, *scalar_inputs.types())
-        return Lowered(traced.lower(lowering_platforms=(target.platform,)), sites)
+        with jax.enable_x64(target.has_64_bits or widths.has_wide_values(traced.jaxpr.jaxpr)):
+            return Lowered(traced.lower(lowering_platforms=(target.platform,)), sites)
 
 
 def optimized(

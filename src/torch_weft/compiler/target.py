@@ -29,6 +29,7 @@ class Target:
     xla_options: tuple[tuple[str, str | int], ...] = ()
     disabled: tuple[str, ...] = ()  # the names of tuning passes and rules, or "all"
     capability: tuple[int, ...] = ()  # a GPU's; without one, the program suits any
+    has_64_bits: bool = True  # or else it emulates them, and programs do without where they can
 
     def runs(self, step: Pass[Function] | Pass[Trace] | PlatformRule) -> bool:
         return not (step.is_tuning and (step.name in self.disabled or "all" in self.disabled))

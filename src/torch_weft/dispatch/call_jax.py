@@ -93,7 +93,7 @@ def _kernel() -> Kernel:
 
     torch.library.define("weft::call_jax", "(Tensor[] inputs, str function) -> Tensor[]")
     op = torch.ops.weft.call_jax.default
-    rule(op, infer=infer, probe=False)(lambda arrays, function: function(*arrays))
+    rule(op, infer=infer, probe=False, is_wide=True)(lambda arrays, function: function(*arrays))
     return recording_kernel(op, rule_for(op))
 
 

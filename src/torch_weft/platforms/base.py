@@ -31,6 +31,7 @@ class Platform:
     rules: tuple[PlatformRule, ...] = ()
 
     is_host = False  # its memory is the process's own, and its devices may be virtual
+    has_64_bits = True  # in its hardware
     has_vendor_calls = False  # an operator that ATen does far faster is worth a cut
     compiles_in_background = False  # a second process can have the device too, at no cost
     kernels_raise = True  # at a bad index, PyTorch's kernels raise and do not end the device
@@ -144,4 +145,5 @@ def _target(
         tuple(platform.xla_options(has_ranks=placement.startswith("rank")).items()),
         tuple(disabled.split()),
         capability,
+        platform.has_64_bits,
     )

@@ -62,7 +62,7 @@ def make(graph: Graph, constants: Constants, target: Target) -> tuple[Program, b
     else:
         with span("weft::compile"):
             launcher, is_new = build(None)
-    return Program(graph, ScalarInputs.among(constants), launcher, checks), is_new
+    return Program(graph, ScalarInputs.among(graph, constants, target), launcher, checks), is_new
 
 
 def _compile(
@@ -93,7 +93,7 @@ def _compile(
 def stored(graph: Graph, constants: Constants, target: Target) -> Program | None:
     placement = place(graph)
     compiled = _load(_description(graph, constants, target, placement), placement)
-    return compiled and _program_of(graph, constants, compiled)
+    return compiled and _program_of(graph, constants, target, compiled)
 
 
 def store(graph: Graph, constants: Constants, target: Target, payload: bytes) -> None:
@@ -116,12 +116,15 @@ def _load(description: str, placement: Placement) -> pipeline.Compiled | None:
     return found
 
 
-def _program_of(graph: Graph, constants: Constants, compiled: pipeline.Compiled) -> Program:
-    return Program(graph, ScalarInputs.among(constants), *compiled)
+def _program_of(
+    graph: Graph, constants: Constants, target: Target, compiled: pipeline.Compiled
+) -> Program:
+    return Program(graph, ScalarInputs.among(graph, constants, target), *compiled)
 
 
-def received(graph: Graph, constants: Constants, payload: bytes) -> Program:
-    program = _program_of(graph, constants, disk_cache.deserialized(payload, place(graph).devices))
+def received(graph: Graph, constants: Constants, target: Target, payload: bytes) -> Program:
+    compiled = disk_cache.deserialized(payload, place(graph).devices)
+    program = _program_of(graph, constants, target, compiled)
     refuse_if_too_large(program)
     return program
 

@@ -180,7 +180,8 @@ class ProgramStore:
         if loader is None and not reply.failure:
             release_freed_memory()
             with uninterrupted():
-                awaited.loader = Loader(lambda: building.received(graph, constants, reply.payload))
+                parts = graph, constants, awaited.target, reply.payload
+                awaited.loader = Loader(lambda: building.received(*parts))
                 awaited.loader.start()
             return
         if loader is not None and loader.is_alive():

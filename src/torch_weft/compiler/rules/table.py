@@ -39,6 +39,7 @@ class Rule:
     overwrites   The old contents of `self` do not matter.
     is_pointwise Each result depends on the operands at its own place. By default, PyTorch's tag.
     is_random    `lower` gets `stream`, a position in the random stream.
+    is_wide      `lower` needs 64-bit types, even on a device that emulates them.
     torch_kernel A random operator in PyTorch's terms, drawing the same numbers as `lower`.
     infer        Replaces PyTorch's meta kernel, on meta tensors.
     prefers_aten Given the first operand, whether ATen's CPU kernel is worth a cut in the tape.
@@ -52,6 +53,7 @@ class Rule:
     overwrites: bool = False
     is_pointwise: bool = False
     is_random: bool = False
+    is_wide: bool = False
     torch_kernel: Kernel | None = None
     infer: Kernel | None = None
     prefers_aten: Callable[[torch.Tensor], bool] | None = None

@@ -20,6 +20,6 @@ def _infer(tensors: object, flow: Any) -> list[torch.Tensor]:
     ]
 
 
-@rule(CONTROL_FLOW, infer=_infer, probe=False, can_fail=True)
+@rule(CONTROL_FLOW, infer=_infer, probe=False, can_fail=True, is_wide=True)
 def control_flow(arrays: Sequence[Array], flow: Any) -> list[Array]:
     return flow.lower(arrays)

@@ -1,6 +1,7 @@
 """The fused optimizers. A step is one node per parameter, and every hyperparameter may vary."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
 from typing import Any
@@ -128,6 +129,14 @@ def adagrad(
     return parameter - rate * grad / (jnp.sqrt(total) + eps), total, step
 
 
+def _bias_correction(beta: Number, count: Array) -> Array:
+    if count.dtype == np.float64:
+        return 1 - beta**count
+    # In float32, that difference would lose three digits.
+    rate = cast(math.log(beta), count.dtype) if is_constant(beta) and beta else jnp.log(beta)
+    return -jnp.expm1(count * rate)
+
+
 @_fused(aten._fused_adam_)
 def adam(
     parameter: Array,
@@ -150,8 +159,8 @@ def adam(
     if amsgrad and peak is not None:
         peak = divisor = jnp.maximum(peak, square)
     count = cast(step, np.float64).reshape(())
-    rate = cast(lr / (1 - beta1**count), grad.dtype)
-    correction = cast(jnp.sqrt(1 - beta2**count), grad.dtype)
+    rate = cast(lr / _bias_correction(beta1, count), grad.dtype)
+    correction = cast(jnp.sqrt(_bias_correction(beta2, count)), grad.dtype)
     parameter = parameter - rate * mean / (jnp.sqrt(divisor) / correction + eps)
     return parameter, mean, square, peak, step
 

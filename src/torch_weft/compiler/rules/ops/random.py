@@ -20,6 +20,7 @@ from torch_weft.compiler.rules.arguments import refuse_what_cpu_refuses
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, Number, cast, widen
 from torch_weft.compiler.rules.elementwise import elementwise
 from torch_weft.compiler.rules.table import aten, rule
+from torch_weft.compiler.rules.words import Words
 
 GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -32,10 +33,10 @@ def as_signed(value: int) -> int:
 
 
 def mix(state: Any, constant: Any = lambda value: value) -> Any:
-    """SplitMix64's hash, of a uint64 array; `constant` makes its constants of that type."""
+    """SplitMix64's hash, of unsigned 64-bit integers. `constant` makes one of their type."""
     for shift, factor in _ROUNDS:
-        state = (state ^ (state >> constant(shift))) * constant(factor) & constant((1 << 64) - 1)
-    return state ^ (state >> constant(_LAST_SHIFT))
+        state = (state ^ (state >> shift)) * constant(factor) & constant((1 << 64) - 1)
+    return state ^ (state >> _LAST_SHIFT)
 
 
 def hashes(index: Array | int, stream: Number) -> Array:
@@ -58,7 +59,12 @@ def uniform(shape: Sequence[int], dtype: DType, stream: Number) -> Array:
     """Multiples of 2 ** -precision in [0, 1), as float32 or float64."""
     digits = precision(jnp.finfo(dtype))
     index = lax.iota(np.uint64, math.prod(shape)).reshape(shape)
-    if digits > 32:
+    if index.dtype == np.uint32:  # the device has no 64-bit types, and `stream` is two words
+        start = Words(*cast(stream, np.uint32)) if jnp.ndim(stream) else Words.of(stream)
+        count = Words((index >> 1) + 1, np.uint32(0))
+        hashed = mix(start + count * Words.of(GAMMA), Words.of)
+        bits = cast(jnp.where(index & 1, hashed.high, hashed.low), np.int32)
+    elif digits > 32:
         bits = cast(hashes(index, stream), np.int64)
     else:
         one = np.uint64(1)

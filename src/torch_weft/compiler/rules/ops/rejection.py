@@ -65,21 +65,21 @@ def _log_gamma_sample(alpha: Array, stream: Number) -> Array:
     return _until_accepted(propose, 3, alpha.shape, stream) + boost
 
 
-@rule(aten._standard_gamma.default, is_random=True)
+@rule(aten._standard_gamma.default, is_random=True, is_wide=True)
 def gamma(alpha: Array, *, stream: Number) -> Array:
     return jnp.maximum(
         lax.exp(_log_gamma_sample(alpha, stream)), float(jnp.finfo(alpha.dtype).tiny)
     )
 
 
-@rule(aten._sample_dirichlet.default, is_random=True, infer=_like_broadcast)
+@rule(aten._sample_dirichlet.default, is_random=True, infer=_like_broadcast, is_wide=True)
 def dirichlet(alpha: Array, *, stream: Number) -> Array:
     shares = jax.nn.softmax(_log_gamma_sample(jnp.atleast_1d(alpha), stream)).reshape(alpha.shape)
     info = jnp.finfo(alpha.dtype)
     return jnp.clip(shares, float(info.tiny), 1 - float(info.epsneg))
 
 
-@rule(aten.poisson.default, is_random=True, can_fail=True)
+@rule(aten.poisson.default, is_random=True, can_fail=True, is_wide=True)
 def poisson(rate: Array, *, stream: Number) -> Array:
     require(rate >= 0, RuntimeError, "invalid Poisson rate, expected rate to be non-negative")
     rate = cast(rate, np.float64)
@@ -105,7 +105,7 @@ def poisson(rate: Array, *, stream: Number) -> Array:
     return jnp.where(is_small, small, _until_accepted(propose, 2, rate.shape, stream))
 
 
-@rule(aten.binomial.default, is_random=True, infer=_like_broadcast)
+@rule(aten.binomial.default, is_random=True, infer=_like_broadcast, is_wide=True)
 def binomial(count: Array, p: Array, *, stream: Number) -> Array:
     count, p = jnp.broadcast_arrays(cast(count, np.float64), cast(p, np.float64))
     is_none, is_all = (count <= 0) | (p <= 0), p >= 1
@@ -113,7 +113,7 @@ def binomial(count: Array, p: Array, *, stream: Number) -> Array:
     return jnp.where(is_none, 0, jnp.where(is_all, count, sample))
 
 
-@rule(aten._standard_gamma_grad.default, infer=_like_broadcast)
+@rule(aten._standard_gamma_grad.default, infer=_like_broadcast, is_wide=True)
 def gamma_gradient(alpha: Array, sample: Array) -> Array:
     """-(d cdf / d alpha) / pdf."""
     alpha, sample = jnp.broadcast_arrays(cast(alpha, np.float64), cast(sample, np.float64))
@@ -135,7 +135,7 @@ def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
     return 1 / lax.fori_loop(0, depth, prepend, jnp.ones_like(x))
 
 
-@rule(aten._dirichlet_grad.default, infer=_like_broadcast)
+@rule(aten._dirichlet_grad.default, infer=_like_broadcast, is_wide=True)
 def dirichlet_gradient(x: Array, alpha: Array, total: Array) -> Array:
     """-(d cdf / d alpha) / pdf / (1 - x), for x from Beta(alpha, total - alpha)."""
     x, alpha, total = jnp.broadcast_arrays(*(cast(v, np.float64) for v in (x, alpha, total)))

@@ -29,7 +29,12 @@ elementwise(aten.erfinv)(lax.erf_inv)
 
 def in_double(function: Callable[..., Array]) -> Callable[..., Array]:
     """For formulas that cancel, or magnify an error, by more than float32 can spare."""
-    return lambda *arrays: function(*(cast(x, np.float64) for x in arrays))
+
+    def widened(*arrays: Array) -> Array:
+        with jax.enable_x64(True):
+            return function(*(cast(x, np.float64) for x in arrays))
+
+    return widened
 
 
 @elementwise(aten.special_erfcx)
@@ -87,7 +92,7 @@ def _hurwitz_series(x: Array, q: Array) -> Array:
     return head + jnp.where(first == 0, 0, first * tail)
 
 
-@rule(aten.polygamma)
+@rule(aten.polygamma, is_wide=True)
 def polygamma(order: int, x: Array) -> Array:
     if order == 0:
         return digamma(x)
@@ -96,7 +101,7 @@ def polygamma(order: int, x: Array) -> Array:
 
 
 def _incomplete_gamma(a: Array, x: Array, is_upper: bool) -> Array:
-    a, x = jnp.broadcast_arrays(cast(a, np.float64), cast(x, np.float64))
+    a, x = jnp.broadcast_arrays(a, x)
     is_full, is_empty = (a == 0) | (x == jnp.inf), (x == 0) | (a == jnp.inf)
     is_undefined = (a < 0) | (x < 0) | ((a == x) & is_full) | ((a == 0) & jnp.isnan(x))
     is_edge = is_full | is_empty | is_undefined
@@ -106,10 +111,12 @@ def _incomplete_gamma(a: Array, x: Array, is_upper: bool) -> Array:
 
 
 @elementwise(aten.igamma)
+@in_double
 def igamma(a: Array, x: Array) -> Array:
     return _incomplete_gamma(a, x, is_upper=False)
 
 
 @elementwise(aten.igammac)
+@in_double
 def igammac(a: Array, x: Array) -> Array:
     return _incomplete_gamma(a, x, is_upper=True)
