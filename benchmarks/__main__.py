@@ -16,12 +16,12 @@ from typing import Any
 
 from benchmarks.engines import ENGINES
 from benchmarks.measure import READY
-from benchmarks.published import PUBLISHED
+from benchmarks.published import EXPERTS, PUBLISHED
 from benchmarks.starts import DEEP, FIRST_SECONDS
 from benchmarks.workloads import NAMES
 
 Figures = dict[str, Any]
-SECTIONS = ("hot", "memory", "start", "cold", "decode", "host", "compile")
+SECTIONS = ("hot", "experts", "memory", "start", "cold", "decode", "host", "compile")
 WINDOWS_PER_ROUND = 3
 # Without bfloat16 instructions ATen loses such a row five times over, which must not carry a mean.
 LARGEST_COUNTED_GAIN = 2.0
@@ -220,6 +220,14 @@ def print_hot_loops(
         print(f"{key.replace('_', ' ')}: {', '.join(found) or 'none'}")
 
 
+def experts(runner: Runner, _: argparse.Namespace) -> None:
+    engines = ["eager", "weft", "weft-compile"]
+    results = {
+        name: runner.take_turns(name, engines, _tolerance(name, runner.gpu)) for name in EXPERTS
+    }
+    print_ratios("Median step, ms (speed over eager)", results, "step", 1e-3, invert=True)
+
+
 def memory(runner: Runner, _: argparse.Namespace) -> None:
     engines = ["eager", "weft", "weft-compile"]
     figures = {engine: runner.once("large_optimizer", "adamw", engine) for engine in engines}
@@ -300,7 +308,7 @@ def main() -> None:
     arguments = parser.parse_args()
     runner = Runner(arguments.gpu, arguments.rounds)
     for name, section in zip(
-        SECTIONS, (hot, memory, start, cold, decode, host, compile_), strict=True
+        SECTIONS, (hot, experts, memory, start, cold, decode, host, compile_), strict=True
     ):
         if name in arguments.sections:
             section(runner, arguments)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import workloads
-from benchmarks.published import PUBLISHED, Inference
+from benchmarks.published import EXPERTS, PUBLISHED, Inference
 
 ENGINES = ("eager", "inductor", "weft", "weft-compile", "weft-dynamo")
 WARM_UP_STEPS = 12
@@ -94,7 +94,7 @@ def make_loop(name: str, engine: Engine) -> Loop:
 
 
 def make_job(name: str, engine: Engine) -> Inference | workloads.Training:
-    return (PUBLISHED | workloads.TRAININGS)[name](engine.gpu)
+    return (PUBLISHED | EXPERTS | workloads.TRAININGS)[name](engine.gpu)
 
 
 def loop_of(job: Inference | workloads.Training, engine: Engine) -> Loop:

@@ -117,6 +117,25 @@ def mobilenet_training(large: bool) -> Training:
     return Training(model, images, labels, batch, rate=1e-6)
 
 
+def mixtral_training(large: bool) -> Training:
+    """Mixtral's proportions at a 16th of its width, with few words, so that the experts count."""
+    batch, count = _rows(4, large)
+    model = _build(
+        "ForCausalLM",
+        "mixtral",
+        num_hidden_layers=4,
+        hidden_size=256,
+        intermediate_size=896,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        vocab_size=2048,
+        use_cache=False,
+    )
+    tokens, labels = torch.randint(2048, (2, count, 128))
+    return Training(model, tokens, labels, batch)
+
+
+EXPERTS = {"mixtral-training": mixtral_training}
 PUBLISHED: dict[str, Callable[[bool], Inference | Training]] = {
     "bert": bert,
     "resnet": resnet,

@@ -24,6 +24,7 @@ from torch_weft.compiler.tuning.joined_products import joined_products
 from torch_weft.compiler.tuning.narrow_products import narrow_products
 from torch_weft.compiler.tuning.paired_products import paired_products
 from torch_weft.compiler.tuning.stored_chains import stored_chains
+from torch_weft.compiler.tuning.stored_experts import stored_experts
 from torch_weft.compiler.tuning.stored_images import stored_images
 from torch_weft.compiler.tuning.streamed_weights import streamed_weights
 from torch_weft.compiler.tuning.transposed_products import transposed_products
@@ -158,6 +159,33 @@ after
   %3: float32[2, 4], %4: float32[3, 4] = store(%2, %1)
   %5: float32[3, 4] = aten.mul_.Tensor(%4, 0.5)
   return %5, %3
+""",
+    )
+
+
+def test_stored_experts():
+    def experts(tokens, weights, ends):
+        return torch._grouped_mm(tokens, weights.mT, ends.int())
+
+    assert_expected_inline(
+        around(stored_experts, experts, (16, 8), (2, 4, 8), (2,)),
+        """\
+before
+  %0: float32[2] = input()
+  %1: float32[16, 8] = input()
+  %2: float32[2, 4, 8] = input()
+  %3: int32[2] = aten._to_copy.default(%0, dtype=torch.int32, memory_format=torch.preserve_format)
+  %4: float32[2, 8, 4]:[32, 1, 8] = read_view(%2, 0, Window(grid=(2, 4, 8), sizes=(2, 4, 8), steps=(1, 1, 1), dims=(0, 2, 1)))
+  %5: float32[16, 4] = aten._grouped_mm.default(%1, %4, %3)
+  return %5
+after
+  %0: float32[2] = input()
+  %1: float32[16, 8] = input()
+  %2: float32[2, 4, 8] = input()
+  %3: int32[2] = aten._to_copy.default(%0, dtype=torch.int32, memory_format=torch.preserve_format)
+  %4: float32[2, 8, 4]:[32, 1, 8] = read_view(%2, 0, Window(grid=(2, 4, 8), sizes=(2, 4, 8), steps=(1, 1, 1), dims=(0, 2, 1)))
+  %5: float32[16, 4] = transposed_experts(%1, %4, %3)
+  return %5
 """,
     )
 

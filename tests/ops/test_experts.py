@@ -1,5 +1,7 @@
 """What a mixture of experts needs: grouped products."""
 
+import re
+
 import pytest
 import torch
 
@@ -23,6 +25,15 @@ def test_every_form_of_a_grouped_product(ends, mode):
     assert_cases_match_cpu(cases)
 
 
+@pytest.mark.parametrize("sizes", [[1, 0, 2], [9, 3], [17, 1], [70, 0, 11, 23, 1, 34]], ids=str)
+def test_groups_of_every_number_of_tiles(sizes, compiled):
+    offsets, rows = torch.tensor(sizes).cumsum(0).int(), sum(sizes)
+    weights = torch.randn(len(sizes), 12, 8)
+    assert_cases_match_cpu(
+        [(lambda x, w, ends: grouped_mm(x, w.mT, ends), torch.randn(rows, 8), weights, offsets)]
+    )
+
+
 def test_a_groups_nan_stays_in_that_group(compiled):
     tokens, offsets = torch.randn(24, 8), torch.tensor([3, 20, 24], dtype=torch.int32)
     tokens[3] = torch.nan
@@ -32,8 +43,8 @@ def test_a_groups_nan_stays_in_that_group(compiled):
 def test_no_token_meets_every_expert(compiled):
     offsets = torch.arange(1, 17, dtype=torch.int32).mul(64).to("weft")
     result = grouped_mm(torch.ones(1024, 8).to("weft"), torch.ones(16, 8, 4).to("weft"), offsets)
-    [product] = [line for line in torch_weft.hlo(result).splitlines() if ".dot_general" in line]
-    assert "tensor<32x8xf32>" in product
+    rows = re.findall(r"dot_general.*: \(tensor<(\d+)x8xf32>", torch_weft.hlo(result))
+    assert rows == ["96", "64", "32"]
 
 
 def test_bad_operands_are_named(compiled):

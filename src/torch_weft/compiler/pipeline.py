@@ -20,6 +20,7 @@ from torch_weft.compiler.target import Target
 from torch_weft.compiler.tuning.channels_last import channels_last
 from torch_weft.compiler.tuning.cross_entropy_gradient import cross_entropy_gradient
 from torch_weft.compiler.tuning.joined_products import joined_products
+from torch_weft.compiler.tuning.stored_experts import stored_experts
 from torch_weft.graph.nodes import Graph
 
 # Is told of each form that a program takes: the name of the stage, what it got and what it made.
@@ -33,6 +34,7 @@ def unobserved(stage: str, before: Function | Trace, after: Function | Trace) ->
 def passes_for(target: Target) -> tuple[Pass[Function], ...]:
     return (
         joined_products,
+        stored_experts,
         cross_entropy_gradient,
         *target.passes,
         opaque_operands,

@@ -126,7 +126,7 @@ def check_missing_names():
     with pytest.raises(AttributeError, match=r"get_stablehlo_bytecode: use torch_weft\.export"):
         xm.get_stablehlo_bytecode()
     with pytest.raises(ImportError, match=r"use torch_weft\.call_jax"):
-        import torch_xla.core.xla_builder  # noqa: F401
+        import torch_xla.experimental.pallas  # noqa: F401
     with pytest.raises(ImportError, match=r"use torch_weft\.export"):
         from torch_xla.core.xla_model import get_stablehlo_bytecode  # noqa: F401
 

@@ -1,6 +1,6 @@
 """`_grouped_mm`, the product of a mixture of experts. Each expert costs its own tokens alone.
 
-The groups' sizes are data, so a loop goes over tiles of a fixed size, each within one group.
+The groups' sizes are data, so loops go over tiles of a few fixed sizes, each within one group.
 """
 
 from collections.abc import Callable
@@ -14,19 +14,31 @@ from torch_weft.compiler.rules.dtypes import Array, ArrayType, accumulation_dtyp
 from torch_weft.compiler.rules.ops.matmul import product
 from torch_weft.compiler.rules.table import aten, rule
 
-_SMALLEST_TILE, _LARGEST_TILE = 8, 512
+_SMALLEST_UNIT, _LARGEST_UNIT = 8, 512  # rows
+_UNITS_PER_TILE = (3, 2, 1)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # (the result so far, the group, the tile's first row, which of its rows are that group's)
 Step = Callable[[Array, Array, Array, Array], Array]
 
 
-def _over_tiles(step: Step, start: Array, ends: Array, rows: int) -> Array:
-    """On average a group wastes half a tile, and each tile reads the group's matrix anew."""
-    size = min(max(rows // len(ends) // 2, _SMALLEST_TILE), _LARGEST_TILE, rows)
+def _over_tiles(step: Step, result: Array, ends: Array, rows: int) -> Array:
+    """On average a group wastes half a unit. Each tile reads its matrix anew, so most get one."""
+    unit = min(max(rows // len(ends) // 2, _SMALLEST_UNIT), _LARGEST_UNIT)
     ends = lax.cummax(jnp.clip(ends, 0, rows))
     begins = jnp.pad(ends[:-1], (1, 0))
-    tiles = (ends - begins + size - 1) // size
+    units = (ends - begins + unit - 1) // unit
+    for count in (count for count in _UNITS_PER_TILE if (count - 1) * unit < rows):
+        tiles, units = jnp.divmod(units, count)
+        result = _loop(step, result, begins, ends, tiles, min(count * unit, rows), rows)
+        begins += tiles * count * unit
+    return result
+
+
+def _loop(
+    step: Step, start: Array, begins: Array, ends: Array, tiles: Array, size: int, rows: int
+) -> Array:
+    """Over as many tiles of `size` rows as `tiles` gives each group."""
     tiles_through = jnp.cumsum(tiles, dtype=np.int32)
 
     def one_tile(number: Array, result: Array) -> Array:
@@ -39,12 +51,14 @@ def _over_tiles(step: Step, start: Array, ends: Array, rows: int) -> Array:
     return lax.fori_loop(np.int32(0), tiles_through[-1], one_tile, start)
 
 
-def _rows_by_group(a: Array, b: Array, ends: Array) -> Array:
-    """(rows, k) and (groups, k, n) -> (rows, n)"""
+def rows_by_group(a: Array, b: Array, ends: Array, is_transposed: bool = False) -> Array:
+    """(rows, k) and (groups, k, n) -> (rows, n). `is_transposed` says how `b` is stored."""
+    stored = b.mT if is_transposed else b
 
     def step(result: Array, group: Array, first: Array, is_own: Array) -> Array:
         tile, old = (lax.dynamic_slice_in_dim(x, first, len(is_own)) for x in (a, result))
-        new = cast(product(tile, b[group]), result.dtype)
+        matrix = stored[group].T if is_transposed else stored[group]
+        new = cast(product(tile, matrix), result.dtype)
         return lax.dynamic_update_slice_in_dim(result, jnp.where(is_own, new, old), first, 0)
 
     return _over_tiles(step, jnp.zeros((len(a), b.shape[2]), a.dtype), ends, len(a))
@@ -97,4 +111,4 @@ def grouped_mm(a: Array, b: Array, offs: Array | None, *_: object, out: ArrayTyp
         return jnp.zeros(out.shape)
     if a.ndim == b.ndim:
         return _sums_by_group(a.T, b, offs)
-    return _rows_by_group(a, b, offs) if a.ndim == 2 else _rows_by_group(b.T, a.mT, offs).T
+    return rows_by_group(a, b, offs) if a.ndim == 2 else rows_by_group(b.T, a.mT, offs).T
