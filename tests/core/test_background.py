@@ -79,6 +79,21 @@ def test_steps_go_on_during_a_compile_and_then_change_over(wrap, monkeypatch, ca
     training.assert_as_on_the_cpu()
 
 
+def test_short_compiles_of_one_step_take_turns(monkeypatch):
+    monkeypatch.setattr(costs, "compile_seconds", lambda _: 0.6)
+    inputs = [torch.zeros(size).to("weft") for size in (3, 4, 5)]
+
+    def compiles_after_a_step():
+        for x in inputs:
+            for _ in range(50):
+                x = x + 1
+            assert x[0].item() == 50
+        return torch_weft.metrics().compiles
+
+    counts = [compiles_after_a_step() for _ in range(20)]
+    assert sorted(set(counts)) == [0, 1, 2, 3]
+
+
 def test_a_graph_is_compiled_only_once_it_has_paid(monkeypatch):
     monkeypatch.setattr(costs, "_SECONDS_PER_NODE", 1000.0)
     training = Training("weft")

@@ -48,6 +48,7 @@ def run(segment: Segment, commit: Commit) -> None:
                 _run_around_failure(segment, history, error, commit)
                 return
         if order is None:
+            history.stalled_by_last_run = policy.stalled
             _interpret_timed(segment, history.timing, commit)
         else:
             _run_order(segment, order, [cell.layout for cell in segment.targets], commit)

@@ -27,6 +27,7 @@ _BYTES_PER_WEIGHT = 64 << 10
 _COMPILES_PER_DOUBLING = 4
 _COMPILES_BEFORE_WARNING = 16
 _LONGEST_STALL = 1.0  # estimated seconds; a shorter compile is over before another process starts
+_LONGEST_SHARED_STALL = 0.25  # the estimate leaves out what each program costs to begin
 # A program is dropped if each of its first launches takes this much longer than the interpreter.
 _SLOWER, _TRIAL_LAUNCHES, _SHORTEST_TRIED = 1.25, 8, 0.01
 _LEAST_SAVING = 3  # times less to compile, for which a graph is taken apart
@@ -119,8 +120,9 @@ class History:
         self.weight = sum(1 + graph.calls[s].nbytes // _BYTES_PER_WEIGHT for s in graph.needed())
         self.timing = Timing()
         self.order: Order | None = None
-        self.is_waiting = False  # it is hot and not on disk, but has yet to pay for a compile
+        self.is_waiting = False  # it is hot, but has yet to pay for a compile or to get its turn
         self.is_piece = self.failed_to_compile = False
+        self.stalled_by_last_run = math.inf  # `Policy.stalled`, at its last run with no program
         self.change: str | None = None  # what made the last program stale
         self._first_scalars = scalars
         self._varying = {(s, len(scalars[s]) - 1) for s, c in enumerate(graph.calls) if c.is_random}
@@ -184,6 +186,7 @@ class History:
 class Policy:
     def __init__(self) -> None:
         self._programs_at: collections.Counter[str] = collections.Counter()
+        self.stalled = 0.0  # the estimated seconds of all compiles in the foreground
 
     def is_hot(self, history: History) -> bool:
         if history.is_waiting or history.change is not None:
@@ -205,6 +208,11 @@ class Policy:
 
     def is_for_background(self, history: History) -> bool:
         return history.cost > _LONGEST_STALL and may_use_clock() and can_send(history.graph)
+
+    def is_out_of_turn(self, history: History) -> bool:
+        """A step of several graphs spreads their short compiles over several steps."""
+        since = self.stalled - history.stalled_by_last_run
+        return since > 0 and since + history.cost > _LONGEST_SHARED_STALL and may_use_clock()
 
     def has_paid(self, history: History) -> bool:
         """Whether the graph has had as much of the processor as its compile would take."""

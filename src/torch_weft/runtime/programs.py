@@ -75,7 +75,11 @@ class ProgramStore:
                 order.assembly = history.assembly(pieces)
                 self._order_parts(order, order.assembly, math.inf)
         elif not policy.is_for_background(history):
+            if not is_urgent and policy.is_out_of_turn(history):
+                history.is_waiting = True
+                return None
             order.program, was_compiled = building.make(graph, history.constants(), target)
+            policy.stalled += history.cost if was_compiled and history.cost < math.inf else 0
         elif not history.is_waiting and (
             stored := building.stored(graph, history.constants(), target)
         ):
