@@ -30,7 +30,7 @@ def install(library: torch.library.Library) -> None:
     sparse.register_layout(library, "SparseCsr", own, _PORTABLE)
     for op in (aten._to_sparse_csr.default, aten._to_sparse_csc.default):
         for key in ("PrivateUse1", "SparsePrivateUse1"):
-            library.impl(op, own[op], key)
+            library.impl(op, own[op], key, allow_override=True)  # COO has the fallback so far
 
 
 def _for_matrices(op: OpOverload, function: Kernel) -> Kernel:
