@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 # Set before the import, and inherited by the processes that tests start.
 os.environ["WEFT_DISK_CACHE"] = "0"
@@ -36,6 +37,14 @@ def clean_device():
     torch.manual_seed(0)
     yield
     torch_weft.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell ignores it in the jobs that it runs in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

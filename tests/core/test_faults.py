@@ -21,14 +21,6 @@ from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.programs import programs
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A shell ignores it in the jobs that it runs in the background."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def values():
     return torch.arange(4.0).to("weft")
 

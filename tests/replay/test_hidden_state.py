@@ -1,6 +1,7 @@
 """State that a step reads or changes without naming it: a replay must never miss it."""
 
 import contextlib
+import gc
 import threading
 import types
 import weakref
@@ -258,3 +259,26 @@ def test_what_a_replay_could_not_do(function, reason):
         return found, weight.grad
 
     assert_runs_uncaptured(program, reason)
+
+
+def test_a_callback_of_the_collector_is_no_part_of_the_step():
+    phases = []
+
+    def note(phase, _):
+        phases.append(phase)
+
+    @torch_weft.compile
+    def step(x):
+        garbage = [[] for _ in range(2 * threshold)]
+        return x * len(garbage)
+
+    before, threshold = gc.get_threshold(), 100
+    gc.callbacks.append(note)
+    gc.set_threshold(threshold)
+    try:
+        results = [step(vector("weft")).tolist() for _ in range(8)]
+    finally:
+        gc.set_threshold(*before)
+        gc.callbacks.remove(note)
+    assert results == [[200, 400]] * 8
+    assert phases and torch_weft.metrics().replays

@@ -21,6 +21,9 @@ from torch_weft.types import Args, Kernel, Kwargs
 _SCAN = "torch._higher_order_ops.associative_scan"
 _FLOWS = control_flow.cond, control_flow.while_loop, control_flow.scan
 _FLOW_MODULES = {f"torch._higher_order_ops.{flow.__name__}" for flow in _FLOWS}
+_NO_DYNAMO = (
+    "Dynamo would find what their functions close over, which is slower and cannot be replayed."
+)
 
 
 def _is_on_device(nest: object) -> bool:
@@ -59,17 +62,33 @@ def _unless_traced(operator: Any, kernel: Kernel, *args: object, **kwargs: objec
     return chosen(*args, **kwargs)
 
 
-@registry.wrap(
-    "torch._higher_order_ops.utils._hop_compile_and_call",
-    "Dynamo would find what their functions close over, which is slower and cannot be replayed.",
-    if_present=True,
-)
+def _is_flow(function: object) -> bool:
+    return getattr(function, "__module__", None) in _FLOW_MODULES
+
+
+def _needs_no_dynamo(args: Args) -> bool:
+    return _is_on_device(args) and not _is_traced(args)
+
+
+@registry.wrap("torch._higher_order_ops.utils._hop_compile_and_call", _NO_DYNAMO, if_present=True)
 def _without_dynamo(
     original: registry.Original, function: Kernel, args: Args, kwargs: Kwargs | None = None
 ) -> object:
-    if function.__module__ in _FLOW_MODULES and _is_on_device(args) and not _is_traced(args):
+    if _is_flow(function) and _needs_no_dynamo(args):
         return function(*args, **kwargs or {})
     return original(function, args, kwargs)
+
+
+@registry.wrap("torch.compile", f"Control flow calls it directly. {_NO_DYNAMO}", before="2.13")
+def _compile_unless_on_device(original: Any, /, *args: Any, **options: object) -> object:
+    if not (args and _is_flow(args[0])):
+        return original(*args, **options)
+
+    def flow(*operands: object) -> object:
+        chosen = args[0] if _needs_no_dynamo(operands) else original(*args, **options)
+        return chosen(*operands)
+
+    return flow
 
 
 @registry.wrap(f"{_SCAN}.associative_scan", "Its default mode has a fixed list of devices.")

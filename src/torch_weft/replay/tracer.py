@@ -140,7 +140,7 @@ class Tracer:
         self._handlers = {action: getattr(self, f"_on_{action.name.lower()}") for action in Action}
 
     @registry.each_time(
-        "sys: the thread's trace function, and a callback of the garbage collector",
+        "sys: the thread's trace function, and callbacks of the garbage collector",
         "Until the call returns it notes what is read and written. A debugger or `coverage` sees "
         "none of that call, and `torch.compile` runs its functions as they are.",
         when="`torch_weft.compile` watches a call",
@@ -153,14 +153,15 @@ class Tracer:
         # Python 3.12 wants one such frame before `settrace`. It must never run: see `_unmark`.
         (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
         with without_dynamo():
-            gc.callbacks.append(self._on_collection)
+            gc.callbacks[:] = self._before_collection, *gc.callbacks, self._after_collection
             sys.settrace(trace)
             try:
                 return function(*args, **kwargs)
             finally:
                 was_replaced = sys.gettrace() is not trace
                 sys.settrace(previous)
-                gc.callbacks.remove(self._on_collection)
+                gc.callbacks.remove(self._before_collection)
+                gc.callbacks.remove(self._after_collection)
                 self._root = self.frame = self._unwatched = None
                 if was_replaced:
                     self.refuse(Unreplayable("it sets a trace function, as a debugger does"))
@@ -177,10 +178,14 @@ class Tracer:
                 frame = frame.f_back
             raise reason
 
-    def _on_collection(self, phase: str, _: object) -> None:
-        """The finalizers of older garbage are no part of the step."""
-        if threading.get_ident() == self._thread:
-            self._is_collecting = phase == "start"
+    def _before_collection(self, phase: str, _: object) -> None:
+        """The finalizers of older garbage are no part of the step, nor are others' callbacks."""
+        if phase == "start" and threading.get_ident() == self._thread:
+            self._is_collecting = True
+
+    def _after_collection(self, phase: str, _: object) -> None:
+        if phase == "stop" and threading.get_ident() == self._thread:
+            self._is_collecting = False
 
     def _on_frame(self, frame: FrameType, event: str, argument: object) -> _Trace | None:
         path = frame.f_code.co_filename
