@@ -17,7 +17,7 @@ _ALIGNMENT_BYTES = 96  # what glibc asks for on top of a block that is aligned t
 _FREE_MOVES, _LAUNCHES_PER_MOVE = 8, 16  # page faults follow each
 _MAX_WAITS, _WAIT_SECONDS = 32, 1e-4
 _GROWTH_BYTES = 32 << 20
-_heap_end = 0
+_highest_end = 0
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 if _glibc is not None:
     _glibc.sbrk.restype = ctypes.c_void_p
@@ -37,20 +37,27 @@ def keep_freed_memory() -> None:
         _glibc.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
+def _heap_end(glibc: ctypes.CDLL) -> int:
+    return glibc.sbrk(ctypes.c_ssize_t(0))
+
+
 def release_freed_memory() -> None:
     """The interpreter, the compiler and a program each need blocks of other sizes."""
+    global _highest_end
     if _glibc is not None:
         _glibc.malloc_trim(0)
+        _highest_end = min(_highest_end, _heap_end(_glibc))
 
 
 def release_if_grown() -> None:
-    """A heap that still grows has holes which its blocks do not fit, and which would stay."""
-    global _heap_end
-    if _glibc is not None:
-        if (end := _glibc.sbrk(ctypes.c_ssize_t(0))) > _heap_end + _GROWTH_BYTES:
-            release_freed_memory()
-            _heap_end = end
-        _heap_end = min(_heap_end, end)
+    """A heap that still grows has holes which its blocks do not fit, and which would stay.
+
+    Regaining what was released here is no growth, or each release would bring on the next.
+    """
+    global _highest_end
+    if _glibc is not None and (end := _heap_end(_glibc)) > _highest_end + _GROWTH_BYTES:
+        _glibc.malloc_trim(0)
+        _highest_end = end
 
 
 @dataclass
@@ -81,7 +88,7 @@ def keep_one_scratch_block(nbytes: int) -> None:
         is_in_place = abs(address - block.address) < nbytes // 8
         if not (is_in_place or waits_left):
             block.address, block.moves = address, block.moves + 1
-            release_freed_memory()
+            _glibc.malloc_trim(0)
         _glibc.free(ctypes.c_void_p(address))
         if is_in_place:
             return
