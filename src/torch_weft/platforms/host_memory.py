@@ -88,7 +88,7 @@ def keep_one_scratch_block(nbytes: int) -> None:
         is_in_place = abs(address - block.address) < nbytes // 8
         if not (is_in_place or waits_left):
             block.address, block.moves = address, block.moves + 1
-            _glibc.malloc_trim(0)
+            _glibc.malloc_trim(0)  # the heap will regain this, so `_highest_end` stays
         _glibc.free(ctypes.c_void_p(address))
         if is_in_place:
             return
