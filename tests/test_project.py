@@ -18,7 +18,7 @@ LAYERS = ["types", "internals", "graph", "compiler", "platforms", "native", "run
 LAYERS += ["dispatch", "device", "patches", "exporting", "replay", "integrations", "dry"]
 LAYERS += ["distributed"]
 PACKAGE = ROOT / "src" / "torch_weft"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def imports_of(path):
@@ -73,7 +73,7 @@ def test_only_platforms_compare_a_platforms_name():
 def test_the_manual_lists_every_pass_and_platform_rule():
     targets = [platform.target(jax_version=None) for platform in PLATFORMS.values()]
     names = {s.name for t in targets for s in (*passes_for(t), *t.primitive_passes, *t.rules)}
-    page = (ROOT / "docs/compiler.md").read_text()
+    page = (ROOT / "docs/internals/compiler.md").read_text()
     cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", "".join(cells))) == names
 

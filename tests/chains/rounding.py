@@ -3,7 +3,7 @@
 One run shows little of the CPU's error: an element can be right by luck, and in float64 there is
 nothing wider to compare with. So the judge runs a chain again with each operator, backward ones
 too, rounded in another way that is as good. Sums and quotients of two numbers are left alone, and
-equal products stay equal, so they still cancel. The differences that docs/limits.md allows are
+equal products stay equal, so they still cancel. What docs/reference/limits.md allows is
 drawn here as well: flushed denormals, the sign of zero, and one rounding in half precision.
 """
 

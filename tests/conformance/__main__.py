@@ -2,7 +2,7 @@
 
 Prints the first error of each entry that fails, and the operators that fell back to the CPU.
 Results are kept in build/conformance.jsonl, where the newest for each suite and entry counts.
-Once every entry has one, a run without --only writes docs/operators.md and
+Once every entry has one, a run without --only writes docs/reference/operators.md and
 fixed_part.txt. The exit status is 1 if a result departs from known_failures.toml.
 
     python -m tests.conformance --only '^(add|linalg.svd)$' --suite float32 gradients --trace
@@ -96,7 +96,7 @@ def publish(results, even_if_partial):
     if even_if_partial or len(current) == len(wanted):
         report.write(current)
         unreached = sorted(fixed_part.write(current))
-        print("Wrote docs/operators.md. Rules that no sample reaches:", *unreached or ["none"])
+        print("Wrote operators.md. Rules that no sample reaches:", *unreached or ["none"])
 
 
 def main():

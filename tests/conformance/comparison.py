@@ -1,4 +1,4 @@
-"""When the device's answer counts as the CPU's. docs/operators.md states these rules."""
+"""When the device's answer counts as the CPU's. docs/reference/operators.md states these rules."""
 
 import functools
 

@@ -21,7 +21,7 @@ def aten_operators():
 
 
 def implementation(op):
-    """A word of the table in docs/operators.md. None if no dense CPU tensor can call `op`."""
+    """A word of the table in operators.md. None if no dense CPU tensor can call `op`."""
     if op in RULES or op in COMPOSITES:
         return "rule" if op in RULES else "composite"
     if op in _derived_forms():

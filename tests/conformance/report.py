@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the results of a full run."""
+"""Writes docs/reference/operators.md from the results of a full run."""
 
 import collections
 import platform
@@ -32,8 +32,7 @@ def write(results):
         counts=counts,
         operators="\n\n".join(_operator_lists(kinds)),
     )
-    (ROOT / "docs").mkdir(exist_ok=True)
-    (ROOT / "docs" / "operators.md").write_text(text)
+    (ROOT / "docs/reference/operators.md").write_text(text)
 
 
 def _row(*cells):

@@ -50,7 +50,7 @@ def test_entry_matches_the_cpu_and_reaches_its_rules(suite, entry, samples, requ
 @listed_release
 def test_the_fixed_part_reaches_every_rule():
     unreached = set(rule_names().values()).difference(*FIXED_PART.values())
-    assert not unreached, "see 'Testing it' in docs/adding-operators.md"
+    assert not unreached, "see 'Testing it' in docs/internals/adding-operators.md"
 
 
 @listed_release

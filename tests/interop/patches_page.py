@@ -1,4 +1,4 @@
-"""`python -m tests.interop.patches_page` writes docs/patches.md from the registry of patches."""
+"""`python -m tests.interop.patches_page` writes docs/reference/patches.md from the registry."""
 
 import importlib
 import itertools
@@ -6,7 +6,7 @@ import itertools
 from tests.helpers import ROOT
 from torch_weft.patches import registry
 
-PAGE = ROOT / "docs" / "patches.md"
+PAGE = ROOT / "docs/reference/patches.md"
 SOURCE = ROOT / "src"
 
 INTRODUCTION = """\
@@ -16,7 +16,7 @@ A device written in Python cannot supply all that PyTorch expects of one, and so
 fixed list of devices. So weft changes the things below. The device's own kernels are not listed.
 
 `python -m tests.interop.patches_page` writes this page from the declarations in the source. To add
-a patch, declare it as [`registry.py`](../src/torch_weft/patches/registry.py) shows, and run that
+a patch, declare it as [`registry.py`](../../src/torch_weft/patches/registry.py) shows, and run that
 command. A test fails if the page is stale, and another if a library is changed with no declaration.
 
 *Versions* are those of the target's library on which the patch is made. "All" is every version that
@@ -43,7 +43,7 @@ def versions(patch):
 def row(patch):
     name, colon, part = patch.target.partition(": ")
     path = patch.module.replace(".", "/") + ".py"
-    link = f"[{path.removeprefix('torch_weft/')}](../src/{path})"
+    link = f"[{path.removeprefix('torch_weft/')}](../../src/{path})"
     return f"| `{name}`{colon}{part} | {patch.reason} | {versions(patch)} | {link} |"
 
 

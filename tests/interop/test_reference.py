@@ -12,7 +12,9 @@ import torch_weft
 from tests.helpers import ROOT
 from torch_weft.compat.modules import MODULES
 
-_, *PARTS = re.split(r"^## `(.*)`\n", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)
+_, *PARTS = re.split(
+    r"^## `(.*)`\n", (ROOT / "docs/reference/api.md").read_text(), flags=re.MULTILINE
+)
 SECTIONS = dict(zip(PARTS[::2], PARTS[1::2], strict=True))
 PUBLIC = ["torch.weft", "torch_weft"]
 PUBLIC += [f"torch_weft.{name}" for name in ("compat", "distributed", "ops", "spmd")]

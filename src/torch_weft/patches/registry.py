@@ -11,7 +11,7 @@ A module declares its patches at its top level, which changes nothing, and `appl
     def install():
         apply(__name__)
 
-`docs/patches.md` is generated from the declarations.
+`docs/reference/patches.md` is generated from the declarations.
 """
 
 import dataclasses

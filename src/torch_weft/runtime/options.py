@@ -26,7 +26,7 @@ def _default_native_dir() -> str:
 
 @dataclasses.dataclass
 class Options:
-    """Described in docs/options.md."""
+    """Described in docs/reference/options.md."""
 
     mode: str = "auto"
     platform: str = "auto"

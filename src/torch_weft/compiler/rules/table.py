@@ -1,4 +1,4 @@
-"""The table of operators. docs/adding-operators.md shows how to add one.
+"""The table of operators. docs/internals/adding-operators.md shows how to add one.
 
 A *rule* is a function from JAX arrays to JAX arrays, and its operator is one node on the tape.
 A *composite* is a function on weft tensors that calls other operators.
