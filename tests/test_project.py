@@ -14,9 +14,9 @@ from torch_weft.compiler.pipeline import passes_for
 from torch_weft.platforms import PLATFORMS
 
 # Each may import the ones before it. `compat` is written on the public names, as a user's code is.
-LAYERS = ["types", "internals", "graph", "compiler", "platforms", "native", "runtime", "scheduling"]
-LAYERS += ["dispatch", "device", "patches", "exporting", "replay", "integrations", "dry"]
-LAYERS += ["distributed"]
+LAYERS = ["types", "internals", "graph", "compiler", "platforms", "native", "diagnostics"]
+LAYERS += ["runtime", "scheduling", "dispatch", "device", "patches", "exporting", "replay"]
+LAYERS += ["integrations", "dry", "distributed"]
 PACKAGE = ROOT / "src" / "torch_weft"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -34,6 +34,8 @@ def test_imports_run_one_way(layer):
     allowed = tuple(f"torch_weft.{lower}." for lower in LAYERS[: LAYERS.index(layer) + 1])
     if layer == "exporting":
         allowed += ("torch_weft.capture.export_format.",)
+    if layer == "diagnostics":
+        allowed += ("torch_weft.runtime.options.",)
     for path in (PACKAGE / layer).rglob("*.py"):
         for name in imports_of(path):
             assert not name.startswith("torch_weft") or f"{name}.".startswith(allowed), (path, name)

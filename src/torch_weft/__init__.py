@@ -21,6 +21,8 @@ from torch_weft.api import (
     wait_for_compiles,
 )
 from torch_weft.capture.export_format import ExportedModel, ExportError, load_exported
+from torch_weft.diagnostics.metrics import Metrics
+from torch_weft.diagnostics.reports import RecompileWarning
 from torch_weft.dispatch.call_jax import call_jax
 from torch_weft.dispatch.fallback import FallbackError
 from torch_weft.distributed import process_group as _process_group
@@ -30,9 +32,7 @@ from torch_weft.exporting.exporter import export
 from torch_weft.registration import register as _register
 from torch_weft.replay import dynamo as _dynamo
 from torch_weft.replay.compiled import UncapturedWarning, compile
-from torch_weft.runtime.metrics import Metrics
 from torch_weft.runtime.verification import VerificationError
-from torch_weft.scheduling.reports import RecompileWarning
 
 __version__ = "0.1.0"
 __all__ = [

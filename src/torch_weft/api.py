@@ -8,17 +8,18 @@ from typing import TypeVar
 import torch
 
 from torch_weft.compiler import pipeline
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.events import Explanation
+from torch_weft.diagnostics.inspection import Inspector
+from torch_weft.diagnostics.metrics import Metrics, counters
 from torch_weft.dispatch.tensors import DEVICE, all_cells, cell_of, is_weft
 from torch_weft.dispatch.transfers import read_with
 from torch_weft.graph.drawing import Picture, draw
 from torch_weft.graph.printer import format_graph
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import pytree
-from torch_weft.runtime import backend, events
-from torch_weft.runtime.events import Explanation
+from torch_weft.runtime import backend
 from torch_weft.runtime.front import absence, count_native_calls, let_programs_call_aten
-from torch_weft.runtime.inspection import Inspector
-from torch_weft.runtime.metrics import Metrics, counters
 from torch_weft.runtime.options import options, validated
 from torch_weft.runtime.placement import place
 from torch_weft.runtime.sharding import sharding_of

@@ -15,9 +15,9 @@ from tests.compiler.listings import recorded
 from tests.helpers import assert_matches_cpu
 from torch_weft.compiler import ir, pipeline
 from torch_weft.compiler.passes import tuning
+from torch_weft.diagnostics.inspection import Inspector
 from torch_weft.graph.checker import MalformedGraphError
 from torch_weft.platforms import CPU, CUDA, TPU, tuning_names
-from torch_weft.runtime.inspection import Inspector
 from torch_weft.scheduling.session import session
 
 SHAPES = (2, 4, 6, 6), (4, 1, 3, 3), (64, 5)

@@ -3,10 +3,10 @@
 import torch
 
 from torch_weft.compiler.rules.schemas import is_written, with_defaults
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch.tensors import DEVICE, is_weft
 from torch_weft.internals.torch_names import OpOverload, plain_kernels, pytree, schema
-from torch_weft.runtime import events
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 
 

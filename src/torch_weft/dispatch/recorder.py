@@ -11,6 +11,8 @@ from weakref import ref
 import torch
 
 from torch_weft.compiler.rules.table import Rule
+from torch_weft.diagnostics.events import user_site
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch import direct, rng
 from torch_weft.dispatch.inference import infer_outputs, narrowest_range, refuse_overflow
 from torch_weft.dispatch.operands import (
@@ -32,11 +34,9 @@ from torch_weft.graph.tape import Cell
 from torch_weft.internals.torch_names import OpOverload
 from torch_weft.runtime.backend import backend, uses_torch_kernels
 from torch_weft.runtime.checks import Outlook, Preview
-from torch_weft.runtime.events import user_site
 from torch_weft.runtime.faults import is_out_of_memory
 from torch_weft.runtime.front import front
 from torch_weft.runtime.launches import require_memory
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.threads import this_thread
 from torch_weft.runtime.trail import trail
 from torch_weft.scheduling.session import session

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
+from torch_weft.diagnostics.events import user_site
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch.tensors import DEVICE, locate, resolved, tensor_over
 from torch_weft.distributed import nodes, world
 from torch_weft.graph.layout import row_major
@@ -17,8 +19,6 @@ from torch_weft.runtime import building, faults, launches
 from torch_weft.runtime import ranks as all_ranks
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.events import user_site
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.ranks import Members, members_of
 from torch_weft.scheduling.session import session
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from torch_weft.compiler.ir import Constants
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch.tensors import tensor_over
 from torch_weft.dry.state import preserved
 from torch_weft.graph.layout import layout_of, row_major
@@ -16,9 +18,7 @@ from torch_weft.internals.storages import swap_implementations
 from torch_weft.internals.torch_names import plain_kernels
 from torch_weft.patches import precision
 from torch_weft.platforms import PLATFORMS, Platform
-from torch_weft.runtime import events
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.metrics import counters
 from torch_weft.scheduling.scalars import ScalarHistory
 from torch_weft.scheduling.session import session
 from torch_weft.types import Args, Kwargs

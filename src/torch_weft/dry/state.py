@@ -14,13 +14,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch import rng
 from torch_weft.dispatch.tensors import all_cells
 from torch_weft.internals.capture_names import version_of
 from torch_weft.internals.storages import set_versions
 from torch_weft.replay.compiled import CompiledFunction
 from torch_weft.replay.objects import LIBRARY_PATHS
-from torch_weft.runtime.metrics import counters
 
 Undo = Callable[[], object]
 _LARGEST_COPY = 16 << 20  # bytes of a tensor or an array on the host

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from torch_weft.compiler import pipeline
 from torch_weft.compiler.arguments import Placement
 from torch_weft.compiler.target import Target
+from torch_weft.diagnostics.inspection import Inspector
 from torch_weft.dry.recording import Flags, Recorded, record
 from torch_weft.dry.report import DryRun
 from torch_weft.internals.lazy_jax import jax_names
 from torch_weft.platforms import CUDA, TPU, Platform
 from torch_weft.platforms.cuda import absent
-from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.options import options
 
 Builder = Callable[[Recorded], DryRun]

@@ -13,6 +13,7 @@ from torch_weft.compiler.correctness.gradual_underflow import operators_keeping_
 from torch_weft.compiler.emit import emit, status_of
 from torch_weft.compiler.rules.context import Check
 from torch_weft.compiler.rules.dtypes import numpy_dtype
+from torch_weft.diagnostics.inspection import Inspector
 from torch_weft.dispatch.tensors import DEVICE, cell_of, is_weft, resolved
 from torch_weft.exporting.symbolic import Body, trace_any_batch
 from torch_weft.graph.layout import layout_of
@@ -23,7 +24,6 @@ from torch_weft.internals.lazy_jax import Array, ArrayType, jax, jax_names
 from torch_weft.internals.torch_names import plain_kernels, pytree
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.inspection import Inspector
 from torch_weft.runtime.options import options
 from torch_weft.scheduling.session import session
 from torch_weft.types import Args, Kwargs

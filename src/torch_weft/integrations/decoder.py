@@ -12,6 +12,8 @@ import weakref
 
 import torch
 
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.integrations import padded_cache
 from torch_weft.integrations.decoding_trials import DISAGREES, learn, trial
 from torch_weft.integrations.padded_cache import Parts, Step
@@ -21,8 +23,6 @@ from torch_weft.replay.lifetime import Held, alive
 from torch_weft.replay.nests import Unreplayable, split
 from torch_weft.replay.replay import AS_IT_IS, DUE, MISS, Replay
 from torch_weft.replay.stepping import is_debugged
-from torch_weft.runtime import events
-from torch_weft.runtime.metrics import counters
 from torch_weft.scheduling.session import session
 
 _MAX_VARIANTS = 16

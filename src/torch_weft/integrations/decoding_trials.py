@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.integrations import padded_cache
 from torch_weft.integrations.padded_cache import Parts, Step
 from torch_weft.replay import scope
@@ -18,7 +19,6 @@ from torch_weft.replay.recording import Recording
 from torch_weft.replay.replay import Replay
 from torch_weft.replay.surroundings import Flags
 from torch_weft.replay.tracer import Tracer
-from torch_weft.runtime.metrics import counters
 from torch_weft.scheduling.session import session
 
 DISAGREES = "a padded cache changes its results"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch.tensors import cell_of
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Builtin, Graph
@@ -15,7 +16,6 @@ from torch_weft.internals.torch_names import plain_functions, plain_kernels
 from torch_weft.replay.places import is_unchanged
 from torch_weft.runtime import faults, launches
 from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.ranks import members_of
 from torch_weft.runtime.recovery import work_of_checks
 from torch_weft.scheduling import executor

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch import rng
 from torch_weft.dispatch.tensors import DEVICE_TYPE, locate, tensor_over
 from torch_weft.graph.layout import Layout
@@ -16,7 +17,6 @@ from torch_weft.replay.recording import BackwardPass, Recording, private_copy
 from torch_weft.replay.rehearsal import are_entangled, without_hooks
 from torch_weft.replay.sources import cells_of
 from torch_weft.runtime.buffers import Buffer, fault_of
-from torch_weft.runtime.metrics import counters
 from torch_weft.scheduling.scheduler import scheduler
 from torch_weft.scheduling.session import session
 from torch_weft.types import Scalar

@@ -9,6 +9,8 @@ from typing import TypeVar, cast
 
 import torch
 
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.replay.ambient import ambient_settings, must_see_operators
 from torch_weft.replay.answers import first_other_answer
 from torch_weft.replay.guard import StateGuard
@@ -22,8 +24,6 @@ from torch_weft.replay.recording import Recording, check_agreement
 from torch_weft.replay.replay import AS_IT_IS, DUE, MISS, Replay
 from torch_weft.replay.stepping import is_debugged
 from torch_weft.replay.tracer import Tracer
-from torch_weft.runtime import events
-from torch_weft.runtime.metrics import counters
 from torch_weft.scheduling.session import session
 from torch_weft.types import Args, Kwargs
 

@@ -9,6 +9,7 @@ import torch
 
 from torch_weft.compiler.arguments import donated_inputs
 from torch_weft.compiler.rules.ops.random import as_signed
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch import rng
 from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.graph.tape import Cell, Segment
@@ -25,7 +26,6 @@ from torch_weft.runtime.buffers import fault_of
 from torch_weft.runtime.checks import ForeseenChecks
 from torch_weft.runtime.front import pause_writes
 from torch_weft.runtime.interrupts import uninterrupted
-from torch_weft.runtime.metrics import counters
 from torch_weft.scheduling.records import Demand
 from torch_weft.scheduling.scheduler import scheduler
 from torch_weft.scheduling.session import session

@@ -11,19 +11,20 @@ from torch_weft.compiler.arguments import Launcher, Placement, ScalarInputs
 from torch_weft.compiler.emit import CheckSite
 from torch_weft.compiler.ir import Constants
 from torch_weft.compiler.target import Target
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.inspection import Inspector
+from torch_weft.diagnostics.metrics import Counters, counters
+from torch_weft.diagnostics.profiling import span
 from torch_weft.graph.nodes import Call, Graph, single_node_graph
 from torch_weft.graph.printer import format_graph
 from torch_weft.internals.lazy_jax import cache_names, jax
 from torch_weft.platforms import host_limits
 from torch_weft.platforms.host_memory import release_freed_memory
-from torch_weft.runtime import disk_cache, events
+from torch_weft.runtime import disk_cache
 from torch_weft.runtime.backend import backend, current_target
 from torch_weft.runtime.front import let_programs_call_aten
-from torch_weft.runtime.inspection import Inspector
-from torch_weft.runtime.metrics import Counters, counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.placement import place
-from torch_weft.runtime.profiling import span
 from torch_weft.runtime.program import Program
 from torch_weft.runtime.sharding import PartitionedExecutable, Shardings
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.internals.lazy_jax import jax
 from torch_weft.native.build import AbsentError, load
 from torch_weft.platforms.cpu.aten_calls import HANDLER
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 
 front: Any = None

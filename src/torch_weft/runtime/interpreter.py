@@ -8,6 +8,7 @@ import torch
 
 from torch_weft.compiler.rules.schemas import returns_self
 from torch_weft.compiler.rules.table import rule_for
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.graph.layout import Layout, row_major
 from torch_weft.graph.nodes import Builtin, Call, Scalar
 from torch_weft.graph.tape import Segment
@@ -16,7 +17,6 @@ from torch_weft.internals.torch_names import OpOverload, entry_point, has_kernel
 from torch_weft.runtime import building, faults, launches
 from torch_weft.runtime.backend import backend
 from torch_weft.runtime.buffers import Buffer, allocate, fault_of, view_of
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.schedule import schedule
 

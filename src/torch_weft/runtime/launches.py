@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.profiling import span
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Scalar
 from torch_weft.internals.lazy_jax import jax, jax_names
 from torch_weft.runtime import faults, sharding
 from torch_weft.runtime.backend import backend, refuse_bad_fork
 from torch_weft.runtime.buffers import Buffer, buffers_over, fault_of
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
-from torch_weft.runtime.profiling import span
 from torch_weft.runtime.program import Program
 from torch_weft.runtime.threads import Issuer, this_thread
 

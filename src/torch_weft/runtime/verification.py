@@ -8,6 +8,7 @@ import torch
 
 from torch_weft.compiler.operators import PRODUCTS
 from torch_weft.compiler.rules.table import aten
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.graph.nodes import Builtin, Call, Graph
 from torch_weft.graph.subgraph import Subgraph
 from torch_weft.graph.tape import Segment
@@ -15,7 +16,6 @@ from torch_weft.runtime import building, faults, launches
 from torch_weft.runtime.backend import backend, current_target, uses_torch_kernels
 from torch_weft.runtime.buffers import Buffer, allocate
 from torch_weft.runtime.interpreter import Disturb, interpret
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.program import Program, Verdict
 from torch_weft.runtime.ranks import members_of
 from torch_weft.runtime.rounding import Distance, nudged, relative_errors

@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.graph.checker import check_graph
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.lazy_jax import jax
 from torch_weft.internals.torch_names import plain_functions, plain_kernels
-from torch_weft.runtime import backend, events, faults, launches, verification
+from torch_weft.runtime import backend, faults, launches, verification
 from torch_weft.runtime.buffers import Buffer
 from torch_weft.runtime.interpreter import interpret
 from torch_weft.runtime.interrupts import uninterrupted
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.runtime.program import Program, Verdict
 from torch_weft.runtime.threads import this_thread

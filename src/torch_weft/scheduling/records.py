@@ -5,9 +5,9 @@ import enum
 import math
 
 from torch_weft.compiler.target import Target
+from torch_weft.diagnostics import events
 from torch_weft.graph.nodes import Builtin, Graph
 from torch_weft.graph.subgraph import Scalars
-from torch_weft.runtime import events
 from torch_weft.runtime.options import options
 from torch_weft.scheduling.ballots import Ballot
 from torch_weft.scheduling.builds import SECONDS_PER_NODE, Build

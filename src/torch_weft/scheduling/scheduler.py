@@ -11,19 +11,19 @@ from collections.abc import Callable
 import torch
 
 from torch_weft.compiler.target import Target
+from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.reports import Reports, describe_change, describe_manner
 from torch_weft.graph.nodes import Graph
 from torch_weft.graph.subgraph import Scalars
 from torch_weft.internals import lazy_jax
 from torch_weft.platforms import host_limits
 from torch_weft.runtime.backend import backend, current_target
 from torch_weft.runtime.interrupts import uninterrupted
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
 from torch_weft.scheduling import ballots, builds, policy
 from torch_weft.scheduling.builds import LONGEST_WHOLE_COMPILE, Build
 from torch_weft.scheduling.compiler_process import START_SECONDS, compiler_process
 from torch_weft.scheduling.records import Demand, GraphRecord, State
-from torch_weft.scheduling.reports import Reports
 from torch_weft.scheduling.scalars import Position
 from torch_weft.scheduling.worker import Job, Worker
 
@@ -212,7 +212,7 @@ class Scheduler:
             record.job, record.ballot = None, None
             if failure or job.result is None:
                 record.state = State.COMPILED if record.is_ready else State.HOPELESS
-                self.reports.note_failure(record, job.failure or failure)
+                self.reports.note_failure(record.site, job.failure or failure)
                 return
             was_ready, record.build = record.is_ready, job.result
             if not record.is_ready:
@@ -225,7 +225,10 @@ class Scheduler:
             self._ready[record] = None
             self._evict(kept=record)
             if job.counters.compiles or backend().mesh:
-                self.reports.note_compile(record, others, job.is_in_background, was_ready)
+                change = "the whole of it, after its pieces" if was_ready else record.change
+                change, record.change = change or describe_change(record.graph, others), ""
+                manner = bool(record.build.pieces), job.is_in_background, compiler_process.refusal
+                self.reports.note_compile(record.site, change, describe_manner(*manner))
 
     def _drop_programs(self, record: GraphRecord, state: State) -> None:
         if record.job is not None:

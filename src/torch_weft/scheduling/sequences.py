@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from torch_weft.diagnostics import events
 from torch_weft.graph.loops import find_period
-from torch_weft.runtime import events, launches
+from torch_weft.runtime import launches
 from torch_weft.runtime.trail import trail
 from torch_weft.scheduling.records import Demand, GraphRecord, State
 from torch_weft.scheduling.scheduler import scheduler

@@ -10,18 +10,19 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from torch_weft.diagnostics import events
+from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.profiling import new_nodes, span
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.loops import LoopCutter
 from torch_weft.graph.nodes import Call
 from torch_weft.graph.tape import Cell, Segment, Tape
 from torch_weft.internals.torch_names import without_dispatch_modes
-from torch_weft.runtime import backend, events, faults, launches, recovery
+from torch_weft.runtime import backend, faults, launches, recovery
 from torch_weft.runtime.buffers import Buffer, fault_of
 from torch_weft.runtime.front import front
 from torch_weft.runtime.interrupts import uninterrupted
-from torch_weft.runtime.metrics import counters
 from torch_weft.runtime.options import options
-from torch_weft.runtime.profiling import new_nodes, span
 from torch_weft.runtime.threads import Issuer, Site, in_optimizer_step, this_thread
 from torch_weft.runtime.trail import trail
 from torch_weft.scheduling import executor

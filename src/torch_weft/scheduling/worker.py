@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from torch_weft.diagnostics.metrics import Counters
 from torch_weft.internals.torch_names import plain_functions, plain_kernels
-from torch_weft.runtime.metrics import Counters
 
 T = TypeVar("T")
 _WORK_SECONDS, _REST_SECONDS = 0.003, 0.009

@@ -3,11 +3,9 @@
 import collections
 import warnings
 
+from torch_weft.diagnostics import events
 from torch_weft.graph.nodes import Builtin, Graph
 from torch_weft.graph.printer import format_signature
-from torch_weft.runtime import events
-from torch_weft.scheduling.compiler_process import compiler_process
-from torch_weft.scheduling.records import GraphRecord
 
 _COMPILES_BEFORE_WARNING = 16
 _GRAPHS_COMPARED = 128
@@ -22,25 +20,19 @@ class Reports:
         self._compiles_at = collections.Counter[str]()
         self._failures: list[str] = []
 
-    def note_compile(
-        self, record: GraphRecord, others: list[Graph], in_background: bool, was_ready: bool
-    ) -> None:
-        change = record.change or _describe_change(record.graph, others[-_GRAPHS_COMPARED:])
-        change, record.change = "the whole of it, after its pieces" if was_ready else change, ""
-        how = " (in pieces)" if record.build.pieces else " (in the background)" * in_background
-        refusal = compiler_process.refusal and f", in a thread, since {compiler_process.refusal}"
-        events.note("compile", change + how + refusal * in_background, record.site)
-        self._compiles_at[record.site] += 1
-        if self._compiles_at[record.site] == _COMPILES_BEFORE_WARNING:
+    def note_compile(self, site: str, change: str, manner: str) -> None:
+        events.note("compile", change + manner, site)
+        self._compiles_at[site] += 1
+        if self._compiles_at[site] == _COMPILES_BEFORE_WARNING:
             warnings.warn(
-                f"weft has compiled {_COMPILES_BEFORE_WARNING} programs at {record.site}, the last "
+                f"weft has compiled {_COMPILES_BEFORE_WARNING} programs at {site}, the last "
                 f"one because {change}. torch_weft.explain() lists them all.",
                 RecompileWarning,
                 stacklevel=2,
             )
 
-    def note_failure(self, record: GraphRecord, cause: str) -> None:
-        events.note("compile", f"it failed, so the graph runs as before: {cause}", record.site)
+    def note_failure(self, site: str, cause: str) -> None:
+        events.note("compile", f"it failed, so the graph runs as before: {cause}", site)
         self._failures.append(cause)
 
     def warn_of_failures(self, is_wanted: bool = True) -> None:
@@ -51,8 +43,17 @@ class Reports:
                 warnings.warn(message, stacklevel=2)
 
 
-def _describe_change(graph: Graph, compiled: list[Graph]) -> str:
-    nearest = max(reversed(compiled), key=lambda other: _likeness(graph, other), default=None)
+def describe_manner(in_pieces: bool, in_background: bool, why_no_process: str) -> str:
+    manner = " (in pieces)" if in_pieces else " (in the background)" * in_background
+    if in_background and why_no_process:
+        return f"{manner}, in a thread, since {why_no_process}"
+    return manner
+
+
+def describe_change(graph: Graph, compiled: list[Graph]) -> str:
+    """How `graph` differs from the nearest of those compiled before."""
+    recent = reversed(compiled[-_GRAPHS_COMPARED:])
+    nearest = max(recent, key=lambda other: _likeness(graph, other), default=None)
     if nearest is None or 2 * _likeness(graph, nearest)[0] < len(graph.calls):
         return f"a new graph of {len(graph.calls)} nodes, unlike any compiled before"
     for slot, (new, old) in enumerate(zip(graph.calls, nearest.calls, strict=False)):

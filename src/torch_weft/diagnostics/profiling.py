@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
+from torch_weft.diagnostics.events import user_site
 from torch_weft.graph.interning import InternTable
 from torch_weft.graph.nodes import Builtin, Call, Node
 from torch_weft.internals.interop_names import fast_record_function
-from torch_weft.runtime.events import user_site
 from torch_weft.runtime.options import options
 
 _located_calls: InternTable[Call] = InternTable(capacity=8192)

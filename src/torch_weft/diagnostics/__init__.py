@@ -1,0 +1,1 @@
+"""What the device notes for its user: counts, events, costs and dumps."""
