@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from torch_weft.device import memory_stats
+from torch_weft.diagnostics import metrics
 from torch_weft.diagnostics.events import UNKNOWN_SITE
 from torch_weft.dispatch import rng
 from torch_weft.internals.capture_names import (
@@ -36,7 +37,6 @@ from torch_weft.replay.places import Place
 from torch_weft.replay.scope import LIBRARY_PATHS, PACKAGE, STDLIB, TORCH, Kind
 from torch_weft.replay.stepping import Trace
 from torch_weft.replay.surroundings import LOCK_TYPES, Surroundings, draws_on_host
-from torch_weft.runtime import metrics
 from torch_weft.types import Args, Kwargs
 
 _NOT_THE_USERS = (PACKAGE, TORCH, "<frozen ", "<string>")
