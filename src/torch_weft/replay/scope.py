@@ -22,7 +22,7 @@ LIBRARY_PATHS = (
 )
 
 # What these do ends up on the tape. Any other file of this package is watched like a library.
-_INNER_FOLDERS = "compiler graph platforms runtime scheduling"
+_INNER_FOLDERS = "compiler diagnostics graph platforms runtime scheduling"
 _DEVICE_FOLDERS = f"{_INNER_FOLDERS} device dispatch distributed internals"
 _WATCHER_FILES = "ambient backward history nests optimizers recorder stepping tracer"
 _DEVICE = (
