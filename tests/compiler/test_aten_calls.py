@@ -12,10 +12,10 @@ import torch_weft
 from tests.helpers import assert_matches_cpu, assert_same, run_python
 from tests.ops.gradients import assert_cases_match_cpu
 from torch_weft.platforms.cpu.aten_kernels import TESTS
-from torch_weft.runtime.front import can_programs_call_aten
+from torch_weft.runtime.front import front
 
 pytestmark = [
-    pytest.mark.skipif(not can_programs_call_aten, reason="needs the native module and torch 2.13"),
+    pytest.mark.skipif(not front, reason="the native module makes the calls"),
     pytest.mark.usefixtures("cpu_platform"),
 ]
 sdpa = F.scaled_dot_product_attention
@@ -93,6 +93,21 @@ def test_every_kind_with_strided_operands(aten_calls):
     assert_cases_match_cpu(cases, atol=1e-4, rtol=1e-5)
     kinds = {name for name in TESTS if not name.endswith("backward") and "int4" not in name}
     assert kinds | {"convolution", "convolution_backward"} <= called()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_solvers_whose_kernels_transpose_or_conjugate_the_result(aten_calls, dtype):
+    a, b = torch.randn(2, 2, 3, 3, dtype=dtype)
+    a += 4 * torch.eye(3)
+    solvers = torch.linalg.solve, partial(torch.linalg.solve_triangular, upper=True)
+    cases = [
+        (lambda a, b, solve=solve, left=left, view=view: solve(view(a), view(b), left=left), a, b)
+        for solve in solvers
+        for left in (True, False)
+        for view in (torch.Tensor.contiguous, torch.adjoint)
+    ]
+    assert_cases_match_cpu(cases)
+    assert {"_linalg_solve_ex", "linalg_solve_triangular"} <= called()
 
 
 def test_running_statistics_are_updated_and_a_view_of_the_old_ones_is_not(aten_calls):

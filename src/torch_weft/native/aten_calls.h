@@ -67,8 +67,8 @@ class CallReader {
         return std::bit_cast<double>(word());
       case Tag::kOperand:
         return tensor(operands_.get<ffi::AnyBuffer>(word()).value());
-      case Tag::kResult:  // a tensor of its own, since the kernel may give it other strides
-        return results.at(word()).memory.alias();
+      case Tag::kResult:  // a tensor of its own: the kernel may change its strides or conjugate it
+        return outs_.emplace_back(results.at(word()).memory.alias());
       case Tag::kText: {
         c10::IntArrayRef letters = list();
         return std::string(letters.begin(), letters.end());
@@ -86,6 +86,8 @@ class CallReader {
 
   const int64_t* next_;
   ffi::RemainingArgs operands_;
+  // PyTorch 2.11 drops the stack's `out=` tensors before it returns several, so they need an owner.
+  std::vector<at::Tensor> outs_;
 };
 
 // XLA's threads take denormal numbers for zero, and OpenMP's would inherit that from them.
@@ -105,7 +107,7 @@ class ExactArithmetic {
 inline void keep_result(at::Tensor found, const at::Tensor& memory) {
   if (memory.numel() == 0) return;
   if (found.const_data_ptr() == memory.const_data_ptr()) {
-    if (found.strides() == memory.strides()) return;
+    if (found.strides() == memory.strides() && !has_lazy_bits(found)) return;
     found = at::clone(found);
   }
   memory.copy_(found.sizes() == memory.sizes() ? found : found.reshape(memory.sizes()));

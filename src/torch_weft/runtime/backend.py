@@ -15,7 +15,7 @@ from torch_weft.internals import lazy_jax
 from torch_weft.internals.lazy_jax import jax, jax_names
 from torch_weft.platforms import CPU, PLATFORMS, Platform, platform_of
 from torch_weft.platforms.base import HOST
-from torch_weft.runtime.front import can_programs_call_aten
+from torch_weft.runtime.front import front
 from torch_weft.runtime.options import options
 
 
@@ -90,7 +90,7 @@ def current_target() -> Target:
         running.placement,
         options.disabled_passes,
         capability=running.capability,
-        is_native=can_programs_call_aten and not running.mesh,  # XLA cannot shard a call of ATen
+        is_native=front is not None and not running.mesh,  # XLA cannot shard a call of ATen
     )
 
 

@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import torch
-
 from torch_weft.diagnostics.metrics import counters
 from torch_weft.internals.lazy_jax import jax
 from torch_weft.native.build import AbsentError, load
@@ -18,10 +16,6 @@ if options.native:
         front, absence = load(options.native_dir), ""
     except (AbsentError, ImportError, OSError) as error:
         absence = str(error)
-
-
-# On torch 2.11 such a program has crashed, for a cause that is not known.
-can_programs_call_aten = front is not None and torch.__version__ >= "2.13"
 
 
 def pause_writes(is_paused: bool) -> None:

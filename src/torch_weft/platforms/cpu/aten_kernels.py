@@ -67,6 +67,7 @@ TESTS = {
     **_kinds("cumsum cumprod", _scans_short_steps),
     **_kinds("sort topk kthvalue median nanmedian", _from(_FEW)),
     **_kinds("_fft_r2c _fft_c2r", _from(_FEW)),
+    **_kinds("linalg_cholesky_ex linalg_solve_triangular linalg_qr _linalg_solve_ex", _from(_FEW)),
     **_kinds("native_layer_norm native_group_norm _softmax _softmax_backward_data", _from(_MANY)),
     **_kinds("native_batch_norm max_pool2d_with_indices max_pool3d_with_indices", _from(_MANY)),
     **_kinds("_adaptive_avg_pool2d upsample_bilinear2d grid_sampler_2d", _from(_MANY)),
@@ -122,11 +123,13 @@ def _is_slow_convolution(call: Call, is_among_images: bool) -> bool:
 
 def _can_be_called(node: Node) -> bool:
     call = node.call
-    if not isinstance(call.op, OpOverload) or call.can_fail:  # only a rule can report a failure
+    if not isinstance(call.op, OpOverload):
         return False
     if call.op not in CONVOLUTIONS and schemas.base_name(call.op) not in TESTS:
         return False
     named = schemas.with_defaults(call.op, call.args, call.kwargs)
+    if call.can_fail and named.get("check_errors", True):  # only a rule can report a failure
+        return False
     layouts = [*call.inputs, *filter(None, call.outputs)]
     cannot_widen = call.written or torch.dtype in map(type, named.values())
     if cannot_widen and any(layout.dtype in _NARROW for layout in layouts):
