@@ -34,7 +34,7 @@ class Step(NamedTuple):
     is_write: bool
 
 
-# An action, how many operands it takes, and its instructions in Python 3.11 to 3.13.
+# An action, how many operands it takes, and its instructions in Python 3.11 to 3.14.
 _TABLE = (
     (Action.ATTRIBUTE, 1, "LOAD_ATTR LOAD_METHOD STORE_ATTR DELETE_ATTR IMPORT_FROM"),
     (Action.SUPER_ATTRIBUTE, 1, "LOAD_SUPER_ATTR"),
@@ -58,7 +58,7 @@ _TABLE = (
     (Action.OPERATOR, 4, "STORE_SLICE"),
     (Action.PATTERN, 3, "MATCH_CLASS"),
     (Action.CALL, 2, "PRECALL" if sys.version_info < (3, 12) else "CALL CALL_KW"),
-    (Action.SPREAD_CALL, 3, "CALL_FUNCTION_EX"),
+    (Action.SPREAD_CALL, 3 if sys.version_info < (3, 14) else 4, "CALL_FUNCTION_EX"),
     (Action.FUNCTION, 1, "MAKE_FUNCTION"),
     (Action.CONTEXT, 1, "BEFORE_WITH"),
 )
@@ -71,13 +71,14 @@ _HARMLESS = re.compile(
     r"|COPY_FREE_VARS|SET_FUNCTION_ATTRIBUTE|SETUP_ANNOTATIONS|MATCH_MAPPING|MATCH_SEQUENCE"
     r"|FOR_ITER|SEND|YIELD_VALUE|CLEANUP_THROW|LIST_APPEND|LIST_TO_TUPLE|SET_ADD|MAP_ADD"
     r"|RAISE_VARARGS|RERAISE|PREP_RERAISE_STAR|PUSH_EXC_INFO|POP_EXCEPT|WITH_EXCEPT_START"
+    r"|LOAD_(SMALL_INT|COMMON_CONSTANT|SPECIAL)|NOT_TAKEN|POP_ITER"
 )
 _ACTIONS = {name: (action, count) for action, count, names in _TABLE for name in names.split()}
 _ENDS = frozenset(
     {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
     | {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 )
-_JUMPS = frozenset(dis.hasjrel)
+_JUMPS = frozenset(dis.hasjrel) - {dis.opmap["END_ASYNC_FOR"]}  # its target only names its loop
 
 
 def plan(code: CodeType) -> dict[int, Step]:
@@ -112,6 +113,8 @@ def _step(instruction: dis.Instruction, top: int) -> Step:
         count += argument & 1
     elif action is Action.CELL:
         count, top = 1, argument + 1
+    elif opname == "BINARY_OP" and instruction.argrepr == "[]":
+        action = Action.ITEM
     elif opname == "FORMAT_VALUE" and argument & 4:
         count += 1
     name = instruction.argval if isinstance(instruction.argval, str) else ""

@@ -39,6 +39,7 @@ _MUTATORS = frozenset(
     {"setattr", "delattr", "__setattr__", "__setitem__", "__delitem__", "setdefault", "update"}
     | {"append", "appendleft", "extend", "insert", "add", "pop", "popleft", "remove", "clear"}
 )
+_PLACEHOLDER = getattr(functools, "Placeholder", object())  # new in Python 3.14
 
 
 def resolve(callee: Any, args: Sequence[object]) -> tuple[Any, Sequence[object]]:
@@ -50,7 +51,7 @@ def resolve(callee: Any, args: Sequence[object]) -> tuple[Any, Sequence[object]]
         if kind is MethodType:
             callee, args = callee.__func__, (callee.__self__, *args)
         elif kind is functools.partial:
-            callee, args = callee.func, (*callee.args, *args, *callee.keywords.values())
+            callee, args = callee.func, _with_bound(callee, args)
         elif issubclass(kind, type):
             is_in_python = FunctionType in (type(callee.__init__), type(callee.__new__))
             return None if is_in_python else callee, args
@@ -61,6 +62,12 @@ def resolve(callee: Any, args: Sequence[object]) -> tuple[Any, Sequence[object]]
             is_bound = owner is not None and not isinstance(owner, ModuleType)
             is_bound = is_bound and not type(owner).__name__.startswith(PYBIND_RECORDS)
             return callee, (owner, *args) if is_bound else args
+
+
+def _with_bound(partial: functools.partial, args: Sequence[object]) -> Sequence[object]:
+    given = iter(args)
+    bound = [next(given, arg) if arg is _PLACEHOLDER else arg for arg in partial.args]
+    return (*bound, *given, *partial.keywords.values())
 
 
 def changes_first(callee: object, args: Sequence[Any]) -> bool:

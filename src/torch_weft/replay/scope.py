@@ -40,7 +40,8 @@ _JAX = tuple(_SITE + name + os.sep for name in ("jax", "jaxlib"))
 _TOOLS = (PACKAGE, TORCH, _SITE + "numpy" + os.sep, "<")
 # Their state does not bear on what a step computes: warnings, imports and caches.
 _BOOKKEEPING = (
-    *(STDLIB + name for name in ("warnings.py", "importlib/", "re/", "typing.py")),
+    *(STDLIB + name for name in ("warnings.py", "_py_warnings.py", "typing.py")),
+    *(STDLIB + name + os.sep for name in ("importlib", "re")),
     DYNAMOS_BOOKKEEPING,
     "<frozen importlib",
     "<frozen abc",

@@ -136,7 +136,7 @@ class Tracer:
     @registry.each_time(
         "sys: the thread's trace function, and callbacks of the garbage collector",
         "Until the call returns it notes what is read and written, and `torch.compile` runs its "
-        "functions as they are. On Python 3.13 it is tool 4 of `sys.monitoring` meanwhile.",
+        "functions as they are. From Python 3.13 it is tool 4 of `sys.monitoring` meanwhile.",
         when="`torch_weft.compile` watches a call",
     )
     def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
