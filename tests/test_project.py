@@ -13,7 +13,7 @@ from tests.helpers import ROOT, examples_in, run_examples, run_python
 from torch_weft.compiler.pipeline import passes_for
 from torch_weft.platforms import PLATFORMS
 
-# Each may import the ones before it. `compat` is written on the public names, as a user's code is.
+# Each may import the ones before it. `compat` and `launcher` use the public names too.
 LAYERS = ["types", "internals", "graph", "compiler", "platforms", "native", "diagnostics"]
 LAYERS += ["runtime", "scheduling", "dispatch", "device", "patches", "exporting", "replay"]
 LAYERS += ["integrations", "dry", "distributed"]

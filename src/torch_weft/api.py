@@ -12,6 +12,7 @@ from torch_weft.diagnostics import events
 from torch_weft.diagnostics.events import Explanation
 from torch_weft.diagnostics.inspection import Inspector
 from torch_weft.diagnostics.metrics import Metrics, counters
+from torch_weft.dispatch import host_draws
 from torch_weft.dispatch.tensors import DEVICE, all_cells, cell_of, is_weft
 from torch_weft.dispatch.transfers import read_with
 from torch_weft.graph.drawing import Picture, draw
@@ -184,3 +185,4 @@ def _apply(changes: Kwargs) -> None:
                 "choose the platform before the first operator"
             )
         session.set_options(changes)
+        host_draws.follow_option()

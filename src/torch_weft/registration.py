@@ -6,7 +6,7 @@ import torch
 
 from torch_weft import patches
 from torch_weft.device import compressed, module, nested, sparse
-from torch_weft.dispatch import declarations, recurrent
+from torch_weft.dispatch import declarations, host_draws, recurrent
 from torch_weft.dispatch.attention import scaled_dot_product_attention
 from torch_weft.dispatch.fallback import run_on_cpu
 from torch_weft.dispatch.kernels import build_kernels
@@ -66,3 +66,4 @@ def register() -> None:
         compressed.install(aten)
         nested.install(aten)
         patches.install(aten)
+    host_draws.follow_option()

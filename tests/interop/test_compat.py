@@ -83,4 +83,4 @@ def test_the_runner_explains_its_use(arguments, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["compat", *arguments])
     with pytest.raises(SystemExit) as stop:
         main()
-    assert stop.value.code and "usage:" in f"{stop.value.code}{capsys.readouterr().out}"
+    assert stop.value.code and "usage:" in capsys.readouterr().err

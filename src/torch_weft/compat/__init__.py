@@ -2,17 +2,20 @@
 
 import sys
 
-from torch_weft.compat import device_strings, modules
-from torch_weft.patches import registry
+from torch_weft.compat import modules, processes
+from torch_weft.launcher import children
+from torch_weft.patches import aliases, registry
 
 __all__ = ["install"]
 
 
 def install() -> None:
-    """Make `import torch_xla` give these names, and make "xla" mean "weft" in this thread."""
-    if not modules.are_installed():
-        if "torch_xla" in sys.modules:
-            raise RuntimeError("torch_xla is already imported: call install() before importing it")
-        for module in (modules, device_strings):
-            registry.apply(module.__name__, device_strings.ON_INSTALL)
-    device_strings.translate_in_this_thread()
+    """Make `import torch_xla` give these names, and make "xla" mean "weft"."""
+    if modules.are_installed():
+        return
+    if "torch_xla" in sys.modules:
+        raise RuntimeError("torch_xla is already imported: call install() before importing it")
+    aliases.add("xla")
+    for module in (modules, processes):
+        registry.apply(module.__name__, processes.ON_INSTALL)
+    children.repeat(install)

@@ -20,7 +20,7 @@ from torch_weft.compat import (
     steps,
     utilities,
 )
-from torch_weft.compat.device_strings import ON_INSTALL
+from torch_weft.compat.processes import ON_INSTALL
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.patches import registry
 

@@ -10,8 +10,11 @@ import torch.distributed as dist
 
 from torch_weft import api, spmd
 from torch_weft.dispatch.tensors import DEVICE_TYPE
+from torch_weft.patches import registry
 from torch_weft.runtime.options import options
 from torch_weft.types import Kwargs
+
+ON_INSTALL = "torch_weft.compat.install()"
 
 
 def world_size() -> int:
@@ -42,6 +45,20 @@ def join(always: bool = False) -> None:
         dist.init_process_group(DEVICE_TYPE)
     elif always:
         dist.init_process_group(DEVICE_TYPE, store=dist.HashStore(), rank=0, world_size=1)
+
+
+@registry.wrap(
+    "torch.distributed.init_process_group",
+    'The backend "xla" must give a "weft" group, or keep the one that `launch` made.',
+    when=ON_INSTALL,
+)
+def _init_process_group(
+    original: registry.Original, /, backend: object = None, *args: object, **kwargs: object
+) -> None:
+    if backend == "xla":
+        join(always=True)
+    else:
+        original(backend, *args, **kwargs)
 
 
 def launch(

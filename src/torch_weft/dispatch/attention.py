@@ -12,6 +12,7 @@ from torch_weft.compiler.rules.ops.attention_dropout import (
 )
 from torch_weft.compiler.rules.tiled_attention import needs_tiles
 from torch_weft.dispatch.own_gradients import Fused, can_fuse
+from torch_weft.runtime.options import options as weft_options
 from torch_weft.types import Kwargs
 
 aten = torch.ops.aten
@@ -56,7 +57,7 @@ def _drops_in_tiles(
     p: float,
     is_causal: bool,
 ) -> bool:
-    is_valid = 0 < p < 1 and not (is_causal and mask is not None)
+    is_valid = 0 < p < 1 and not (is_causal and mask is not None) and not weft_options.cpu_random
     return (
         is_valid and can_fuse(query, key, value, mask) and needs_tiles(query.shape[2], key.shape[2])
     )

@@ -1,13 +1,16 @@
 """Runs an operator that has no rule on the CPU, through PyTorch, and counts it."""
 
+from collections.abc import Callable
+
 import torch
 
 from torch_weft.compiler.rules.schemas import is_written, with_defaults
 from torch_weft.diagnostics import events
 from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch.tensors import DEVICE, is_weft
-from torch_weft.internals.torch_names import OpOverload, plain_kernels, pytree, schema
+from torch_weft.internals.torch_names import OpOverload, has_kernel, plain_kernels, pytree, schema
 from torch_weft.runtime.options import options
+from torch_weft.types import Args, Kwargs
 
 
 class FallbackError(NotImplementedError):
@@ -15,13 +18,20 @@ class FallbackError(NotImplementedError):
 
 
 def run_on_cpu(op: OpOverload, *args: object, **kwargs: object) -> object:
+    if has_kernel(op, "CUDA") and op.namespace != "aten" and not has_kernel(op, "CPU"):
+        raise NotImplementedError(f"{op} has a kernel only for CUDA, which cannot run on weft")
     if options.strict:
         raise FallbackError(f"{op} has no rule on weft, and strict=True forbids the CPU fallback")
     if any(r.alias_info is not None and not r.alias_info.is_write for r in schema(op).returns):
         raise NotImplementedError(f"{op} returns a view, which a copy on the CPU cannot be")
     counters.fallbacks[str(op)] += 1
     events.note("fallback", f"{op} has no rule, so it ran on the CPU")
+    return compute_on_cpu(op, args, kwargs, torch.Tensor.cpu)
 
+
+def compute_on_cpu(
+    op: OpOverload, args: Args, kwargs: Kwargs, download: Callable[[torch.Tensor], torch.Tensor]
+) -> object:
     copies: dict[int, torch.Tensor] = {}
 
     def to_cpu(value: object) -> object:
@@ -30,7 +40,7 @@ def run_on_cpu(op: OpOverload, *args: object, **kwargs: object) -> object:
         if not isinstance(value, torch.Tensor) or not is_weft(value):
             return value
         if id(value) not in copies:
-            copies[id(value)] = value.cpu()
+            copies[id(value)] = download(value)
         return copies[id(value)]
 
     cpu_args, cpu_kwargs = pytree.tree_map(to_cpu, (args, kwargs))

@@ -14,6 +14,7 @@ from torch_weft.compiler.rules.ops.random import GAMMA, as_signed, mix
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.internals.ecosystem_names import generator_identity
 from torch_weft.internals.torch_names import plain_kernels
+from torch_weft.runtime.options import options
 from torch_weft.types import Args, Kwargs
 
 _STATE_FORMAT = struct.Struct("<QQ")  # the seed and the offset, as in CUDA's state
@@ -66,7 +67,13 @@ class Generator(torch.Generator):
         self.stream.offset = offset % (1 << 64)
         return self
 
+    def _on_host(self) -> Any:
+        """What draws in its place under the option `cpu_random`."""
+        return torch.default_generator if self is default_generator else super()
+
     def get_state(self) -> torch.Tensor:
+        if options.cpu_random:
+            return self._on_host().get_state()
         state = _STATE_FORMAT.pack(self.stream.seed, self.stream.offset)
         with plain_kernels():
             return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
@@ -75,6 +82,9 @@ class Generator(torch.Generator):
         if not isinstance(new_state, torch.Tensor) or new_state.dtype != torch.uint8:
             raise TypeError("the RNG state must be a torch.ByteTensor")
         if new_state.shape != (_STATE_FORMAT.size,):
+            if options.cpu_random:
+                self._on_host().set_state(new_state)
+                return self
             raise RuntimeError(
                 f"a weft RNG state has {_STATE_FORMAT.size} bytes, not {new_state.numel()}"
             )

@@ -21,7 +21,5 @@ def announcing_export() -> Iterator[None]:
         flags.update(before)
 
 
-# `Module.to` hands its arguments to this, so a mode must know it to rename a device there.
-parse_to = torch._C._nn._parse_to
 # By the family of kernels and the operator. The public flags raise once the two APIs were mixed.
 float32_precision = torch._C._get_fp32_precision_getter

@@ -14,7 +14,7 @@ from torch_weft.device import memory_stats, module, streams
 from torch_weft.dispatch import rng
 from torch_weft.dispatch.tensors import DEVICE, DEVICE_TYPE
 from torch_weft.dispatch.transfers import check_device
-from torch_weft.internals.ecosystem_names import set_metaclass
+from torch_weft.internals.ecosystem_names import intercept_calls
 from torch_weft.patches import registry
 from torch_weft.platforms.host_memory import release_freed_memory
 
@@ -73,9 +73,7 @@ def _divert(builtin: type, construct: Callable[..., object], default_device: str
                 return construct(**{key: kwargs[key] for key in kwargs.keys() - {"device"}})
         return type.__call__(cls, *args, **kwargs)
 
-    # A class from C with no `__module__` of its own would show its metaclass's, to pickle too.
-    members = {"__call__": call, "__module__": builtin.__module__}
-    set_metaclass(builtin, type(f"{builtin.__name__}Meta", (type(builtin),), members))
+    intercept_calls(builtin, call)
 
 
 @registry.change("torch.Generator: its metaclass", "C++ cannot make a Python device's generator.")

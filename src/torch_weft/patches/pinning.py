@@ -9,11 +9,14 @@ from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.patches import registry
 
 
+def mark_as_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    tensor.untyped_storage().weft_is_pinned = True  # type: ignore[attr-defined]
+    return tensor
+
+
 @registry.override("_pin_memory", ["CPU"], "It needs a pinned allocator, and the device has none.")
 def _pin(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
-    copy = tensor.clone()
-    copy.untyped_storage().weft_is_pinned = True  # type: ignore[attr-defined]
-    return copy
+    return mark_as_pinned(tensor.clone())
 
 
 @registry.override("is_pinned", ["CPU"], "It must know the tensors that `pin_memory` has marked.")

@@ -32,6 +32,7 @@ def ambient_settings() -> tuple[object, ...]:
         torch.is_autocast_enabled(DEVICE_TYPE) and torch.get_autocast_dtype(DEVICE_TYPE),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         current_target(),
+        options.cpu_random,
         *map(operator.call, ATTENTION_FLAGS),
         *function_modes(),
     )

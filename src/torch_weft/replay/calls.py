@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from torch_weft.patches.aliases import Translating
 from torch_weft.replay.ledger import Ledger
 from torch_weft.replay.nests import Unreplayable
 from torch_weft.replay.purity import HOST_DRAW, PYBIND_RECORDS, module_of, obstacle_in
@@ -52,6 +53,8 @@ def resolve(callee: Any, args: Sequence[object]) -> tuple[Any, Sequence[object]]
             callee, args = callee.__func__, (callee.__self__, *args)
         elif kind is functools.partial:
             callee, args = callee.func, _with_bound(callee, args)
+        elif kind is Translating:
+            callee = callee.__wrapped__
         elif issubclass(kind, type):
             is_in_python = FunctionType in (type(callee.__init__), type(callee.__new__))
             return None if is_in_python else callee, args

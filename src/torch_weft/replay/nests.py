@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 import torch
 
 from torch_weft.dispatch.tensors import DEVICE
+from torch_weft.internals.ecosystem_names import IMMUTABLE_TYPE
 from torch_weft.internals.torch_names import pytree
 
 # A nest less its tensors: TENSOR, an `Opaque`, or (type, context, *the forms of its children).
@@ -18,7 +19,6 @@ Form = object
 TENSOR = "tensor"
 VALUE_TYPES = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum)
 _COMMON_VALUES = frozenset(VALUE_TYPES)
-IMMUTABLE_TYPE = 1 << 8  # a flag of a class
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 

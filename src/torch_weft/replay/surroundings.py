@@ -12,6 +12,7 @@ import torch
 
 from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.internals.capture_names import SCRIPT_CALLABLES, function_modes
+from torch_weft.patches.aliases import renamed
 from torch_weft.platforms.base import HOST
 from torch_weft.replay.nests import Unreplayable
 from torch_weft.replay.objects import ATOMS
@@ -80,7 +81,7 @@ def draws_on_host(name: str, args: Sequence[object]) -> bool:
     """Whether this call of PyTorch's may draw from the CPU's default generator."""
     if not _is_random(name) or any(isinstance(arg, torch.Generator) for arg in args):
         return False
-    named = [str(arg) for arg in args if isinstance(arg, str | torch.device)]
+    named = [str(renamed(arg)) for arg in args if isinstance(arg, str | torch.device)]
     held = [arg.device.type for arg in args if isinstance(arg, torch.Tensor)]
     default = [mode.type for mode in function_modes() if isinstance(mode, torch.device)]
     devices = [name.partition(":")[0] for name in (*named, *held, *default[::-1])]

@@ -42,6 +42,7 @@ class Options:
     keep_freed_memory: bool = True
     native: bool = True
     native_dir: str = dataclasses.field(default_factory=_default_native_dir)
+    cpu_random: bool = False
     check_graphs: bool = False
     source_lines: bool = False
     verify: bool = False

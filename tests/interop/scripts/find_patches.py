@@ -54,6 +54,7 @@ def entries(table):
 def undeclared():
     applied = [patch for patch in registry.PATCHES.values() if patch.is_applied]
     targets = [registry.locate(patch.target) for patch in applied if ":" not in patch.target]
+    targets += map(registry.locate, aliases.factories())  # declared all at once
     places = {(id(owner), name) for owner, name in targets}
     successors = {id(getattr(*target)) for target in targets}
     changers = {None, *(patch.module for patch in applied if ":" in patch.target)}
@@ -75,7 +76,7 @@ before = attributes()
 import safetensors.torch  # noqa: E402, F401
 
 import torch_weft.compat  # noqa: E402
-from torch_weft.patches import registry  # noqa: E402
+from torch_weft.patches import aliases, registry  # noqa: E402
 
 torch_weft.compat.install()
 torch.ones(2, device="weft", requires_grad=True).sum().backward()

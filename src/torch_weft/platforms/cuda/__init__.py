@@ -57,7 +57,8 @@ class Cuda(Platform):
             self._kernels = torch.library.Library("aten", "IMPL")
             for name, kernel in cold_attention.KERNELS.items():
                 self._kernels.impl(name, kernel, "CUDA")
-        return torch.device("cuda", device.local_hardware_id)
+        # Past the metaclass, by which the launcher makes this name mean weft.
+        return type.__call__(torch.device, self.name, device.local_hardware_id)
 
     def before_launch(self, torch_device: torch.device, needs_room: bool) -> None:
         """The launch may reuse memory that PyTorch's queued kernels have yet to read."""
