@@ -130,6 +130,17 @@ def test_a_confident_mistake(is_cut):
     assert_close(results("weft"), results("cpu"))
 
 
+def test_a_cut_after_a_mixture_and_before_a_renormalization():
+    def results(device):
+        x, mask = logits(torch.float32).to(device), torch.tensor([1.0, 0, 1, 1]).to(device)
+        p, gate = x.exp(), (x / 100).sigmoid()
+        mixture = gate * p + (1 - gate) * SOURCES["softmax"](x)
+        torch_weft.sync()
+        return {"log": mixture.log(), "share": p * mask / (p * mask).sum(1, keepdim=True)}
+
+    assert_close(results("weft"), results("cpu"))
+
+
 def test_products_guards_and_every_thread():
     def results(device):
         x = logits(torch.float32).to(device)

@@ -70,7 +70,12 @@ def gradual_underflow(function: Function) -> Function:
         if origin := _origin_of(node, origins):
             origins.update({x: origin for x in node.results if _is_flushed(x)})
 
-    needed = {value for value in function.outputs if origins.get(value) is _Origin.EXPONENTIAL}
+    mixtures = _mixtures(function)
+    needed = {
+        value
+        for value in function.outputs
+        if origins.get(value) is _Origin.EXPONENTIAL or (value in mixtures and value in origins)
+    }
     marked = set()
     for node in reversed(function.nodes):
         if node in readers or not needed.isdisjoint(node.results):
@@ -95,6 +100,17 @@ def operators_keeping_denormals(function: Function) -> set[object]:
     return {aten._softmax.default if node.op is _SOFTMAX else node.op for node in nodes}
 
 
+def _mixtures(function: Function) -> set[Value | None]:
+    """What is made of exponentials and constants alone, as probabilities are."""
+    found: set[Value | None] = set()
+    for node in function.nodes:
+        name, floats = _name(node), [*filter(_is_flushed, node.operands)]
+        passes_on = not floats or _carries(name) or name in _PRODUCTS
+        if name in _EXPONENTIALS or (passes_on and found.issuperset(floats)):
+            found.update(node.results)
+    return found
+
+
 def _origin_of(node: Node, origins: _Origins) -> _Origin:
     name, origin = _name(node), _greatest(node, origins)
     if name in _EXPONENTIALS:
@@ -116,7 +132,7 @@ def _origin_of(node: Node, origins: _Origins) -> _Origin:
 def _magnifies(node: Node, origins: _Origins) -> bool:
     """Whether a flushed operand would show in the result.
 
-    Roots and quotients of what is computed from inputs are left out: every optimizer has them.
+    Roots of what is computed from inputs are left out: every optimizer has them.
     """
     name = _name(node)
     if name in _LOGARITHMS:
@@ -135,6 +151,8 @@ def _magnifies(node: Node, origins: _Origins) -> bool:
     if isinstance(divisor, Value) and origins.get(divisor) is _Origin.INPUT:
         is_one_factor = divisor.layout.numel < node.result.layout.numel
         return not is_one_factor or origins.get(numerator, _Origin.NONE) >= _Origin.INPUT
+    if origins.get(divisor) is _Origin.COMPUTED_FROM_INPUT:
+        return numerator in origins  # over an ordinary number, the quotient is huge either way
     return origins.get(divisor, _Origin.NONE) > _Origin.INPUT
 
 
