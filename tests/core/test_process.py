@@ -84,6 +84,7 @@ def test_forks_a_bare_torchvision_and_the_exit_are_quiet(tmp_path):
             assert progress.wait(60)  # daemon threads still run
             with torch.autocast("weft"):
                 print((weight @ weight).dtype, weight.cumsum(0).max().item())
+            torch.save(weight * 3, sys.argv[1] + "/at_exit.pt")
 
         import torch, torch_weft, torchvision
 
@@ -113,6 +114,7 @@ def test_forks_a_bare_torchvision_and_the_exit_are_quiet(tmp_path):
         """
     result = run_python(source, tmp_path)
     assert (result.stdout, result.stderr) == ("3\ntorch.float16 4.0\n32.0\n", "")
+    assert torch.load(tmp_path / "at_exit.pt", map_location="cpu").eq(3).all()
 
 
 def test_metrics_are_plain_data():

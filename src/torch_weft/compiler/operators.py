@@ -7,6 +7,11 @@ from torch_weft.compiler.rules.table import aten
 
 WIDE_FLOATS = (torch.float32, torch.float64)
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+BATCH_NORMS = (
+    aten.native_batch_norm.default,
+    aten.native_batch_norm_backward.default,
+    aten._native_batch_norm_legit_no_training.default,
+)
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, *CONVOLUTIONS)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.optim import ASGD, Optimizer, RAdam, Rprop
 from torch.overrides import TorchFunctionMode
 
+from torch_weft.compiler.rules.dtypes import widen_tensor
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.types import Kwargs
 
@@ -26,11 +27,6 @@ def settings_for(optimizer: Optimizer) -> Kwargs:
 
 def _is_scalar(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.device == DEVICE and value.numel() == 1
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    """A kernel applies its scalar in float32 at least. In float16 the product may underflow."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class TensorScalars(TorchFunctionMode):
@@ -57,9 +53,11 @@ class TensorScalars(TorchFunctionMode):
         elif name == "rpow" and _is_scalar(args[0]):
             return func(args[0].double(), args[1])  # RAdam subtracts `beta ** step` from 1
         elif name == "add" and _is_scalar(options.get("alpha")):
-            return func(args[0], _widened(args[1]) * options["alpha"]).to(args[0].dtype)
+            # A kernel applies its scalar in float32 at least. In float16 the product may underflow.
+            return func(args[0], widen_tensor(args[1]) * options["alpha"]).to(args[0].dtype)
         elif name in ("addcmul", "addcdiv") and _is_scalar(options.get("value")):
-            return func(args[0], _widened(args[1]) * options["value"], args[2]).to(args[0].dtype)
+            scaled = widen_tensor(args[1]) * options["value"]
+            return func(args[0], scaled, args[2]).to(args[0].dtype)
         elif name == "foreach_lerp" and func is torch._foreach_lerp_ and _is_scalar(args[2]):
             for start, end in zip(args[0], args[1], strict=True):
                 start.lerp_(end, args[2])

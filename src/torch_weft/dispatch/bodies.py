@@ -191,12 +191,12 @@ def _record(
     given = [tape.stand_in(Argument(layout_of(result).packed, False)) for result in results]
     try:
         with torch.autocast(DEVICE_TYPE, enabled=False):
-            return forward, tape.work_behind(gradients_of(results, inputs, given)), structure
+            return forward, tape.work_behind(_gradients_of(results, inputs, given)), structure
     except RuntimeError:  # a missing derivative is an error only if the user asks for it
         raise NeedsHost from None
 
 
-def gradients_of(
+def _gradients_of(
     results: Sequence[torch.Tensor],
     inputs: Sequence[torch.Tensor],
     given: Sequence[torch.Tensor],
@@ -215,6 +215,18 @@ def gradients_of(
     if not all(map(is_plain, found.values())):
         raise NeedsHost
     return [found[x] if x in found else torch.zeros_like(x) for x in inputs]
+
+
+def gradients_with_history(
+    formula: Callable[..., Sequence[torch.Tensor]],
+    operands: Sequence[torch.Tensor | None],
+    given: Sequence[torch.Tensor],
+) -> list[torch.Tensor | None]:
+    """For a second derivative. Each operand gets an alias, since one may lie behind another."""
+    aliases = [x if x is None else x.view_as(x) for x in operands]
+    present = [x for x in aliases if x is not None]
+    found = iter(_gradients_of(formula(*aliases), present, given, create_graph=True))
+    return [x if x is None else next(found) for x in aliases]
 
 
 def _own_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:

@@ -13,7 +13,7 @@ from torch_weft.compiler.rules.table import rule_for
 from torch_weft.dispatch.bodies import (
     Argument,
     NeedsHost,
-    gradients_of,
+    gradients_with_history,
     is_plain,
     record,
     with_replaced,
@@ -40,6 +40,9 @@ class _Plan(NamedTuple):
     states: int  # how many of the last results stand for the first operands in the gradient
     on_host: Callable[..., object]  # of the tensors, for a second derivative
 
+    def leaves_on_host(self, *tensors: torch.Tensor) -> Tensors:
+        return pytree.tree_leaves(self.on_host(*tensors))
+
 
 class _Node(torch.autograd.Function):
     @staticmethod
@@ -55,12 +58,10 @@ class _Node(torch.autograd.Function):
         plan, saved = ctx.plan, ctx.saved_tensors
         states, tensors = saved[: plan.states], saved[plan.states :]
         if torch.is_grad_enabled():
-            aliases = [tensor.view_as(tensor) for tensor in tensors]  # one may be behind another
-            results = pytree.tree_leaves(plan.on_host(*aliases))
-            found = gradients_of(results, aliases, given, create_graph=True)[: plan.operands]
+            found = gradients_with_history(plan.leaves_on_host, tensors, given)[: plan.operands]
         else:
-            found = apply_flow(plan.gradient, [*states, *tensors[plan.states :], *given])
-        found += [None] * (len(tensors) - len(found))  # type: ignore[list-item]
+            found = [*apply_flow(plan.gradient, [*states, *tensors[plan.states :], *given])]
+        found += [None] * (len(tensors) - len(found))
         needed = ctx.needs_input_grad[1:]
         return None, *(x if need else None for x, need in zip(found, needed, strict=True))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_weft.dispatch.bodies import gradients_of, is_plain
+from torch_weft.dispatch.bodies import gradients_with_history, is_plain
 from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.internals.capture_names import is_intercepted
 
@@ -22,6 +22,11 @@ class Fused(NamedTuple):
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands):
             return _Node.apply(self, *operands)
         return self.forward(*operands)
+
+    def by_formula(self, *operands: torch.Tensor | None) -> Tensors:
+        """The differentiable results."""
+        with torch.autocast(DEVICE_TYPE, enabled=False):
+            return self.formula(*operands)[: self.differentiable]
 
 
 def can_fuse(*operands: torch.Tensor | None) -> bool:
@@ -45,12 +50,7 @@ class _Node(torch.autograd.Function):
         fused, saved, needed = ctx.fused, ctx.saved_tensors, ctx.needs_input_grad[1:]
         operands, given = saved[len(given) :], given[: fused.differentiable]
         if torch.is_grad_enabled():
-            aliases = [x if x is None else x.view_as(x) for x in operands]  # one may be another
-            with torch.autocast(DEVICE_TYPE, enabled=False):
-                results = fused.formula(*aliases)[: len(given)]
-            present = [x for x in aliases if x is not None]
-            each = iter(gradients_of(results, present, given, create_graph=True))
-            found: Tensors = [x if x is None else next(each) for x in aliases]
+            found: Tensors = gradients_with_history(fused.by_formula, operands, given)
         else:
             found = fused.backward(*given, *saved)
         return None, *(found[index] if need else None for index, need in enumerate(needed))

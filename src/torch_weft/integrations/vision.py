@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from torch_weft.compiler.rules import sampling
+from torch_weft.compiler.rules.dtypes import widen_tensor
 from torch_weft.compiler.rules.table import rule, rule_for
 from torch_weft.device.detection import nms
 from torch_weft.dispatch.recorder import recording_kernel
@@ -26,10 +27,7 @@ _library = torch.library.Library("torchvision", "IMPL")
 def _in_float32(op: OpOverload, *args: object) -> torch.Tensor:
     """As autocast does on CUDA."""
     with without_autocast():
-        widened = pytree.tree_map_only(
-            torch.Tensor, lambda x: x.to(torch.promote_types(x.dtype, torch.float32)), args
-        )
-        result = op(*widened)
+        result = op(*pytree.tree_map_only(torch.Tensor, widen_tensor, args))
         return result.to(args[0].dtype) if result.is_floating_point() else result  # type: ignore[attr-defined]
 
 

@@ -7,7 +7,7 @@ two transposes that meet, so no image is transposed between them.
 import dataclasses
 
 from torch_weft.compiler.ir import Function, Intrinsic, Node, Value
-from torch_weft.compiler.operators import CONVOLUTIONS
+from torch_weft.compiler.operators import BATCH_NORMS, CONVOLUTIONS
 from torch_weft.compiler.passes import tuning
 from torch_weft.compiler.rewriter import Rewriter
 from torch_weft.compiler.rules.ops.pooling import max_pool_channels_last
@@ -15,12 +15,7 @@ from torch_weft.compiler.rules.table import aten
 from torch_weft.graph.layout import Layout, row_major
 from torch_weft.internals.lazy_jax import jnp, lax
 
-_WITH_CHANNELS_LAST = (
-    *CONVOLUTIONS,
-    aten.native_batch_norm.default,
-    aten.native_batch_norm_backward.default,
-    aten._native_batch_norm_legit_no_training.default,
-)
+_WITH_CHANNELS_LAST = (*CONVOLUTIONS, *BATCH_NORMS)
 _TO_LAST = Intrinsic(
     "channels_to_last", lambda x, rank: jnp.moveaxis(lax.broadcast_to_rank(x, rank), 1, -1)
 )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_weft.compiler.ir import Function, Node, ScalarInput, Value
-from torch_weft.compiler.operators import CONVOLUTIONS
+from torch_weft.compiler.operators import BATCH_NORMS, CONVOLUTIONS
 from torch_weft.compiler.passes import tuning
 from torch_weft.compiler.rewriter import Rewriter
 from torch_weft.compiler.rules import schemas
@@ -78,9 +78,7 @@ TESTS = {
     ),
 }
 _BETWEEN_CONVOLUTIONS = (
-    aten.native_batch_norm.default,
-    aten.native_batch_norm_backward.default,
-    aten._native_batch_norm_legit_no_training.default,
+    *BATCH_NORMS,
     aten.constant_pad_nd.default,
     aten.max_pool2d_with_indices.default,
 )

@@ -8,9 +8,11 @@ import math
 import torch
 from torch import Tensor
 
+from torch_weft.compiler.rules.dtypes import widen_tensor
+
 
 def _widened(x: Tensor, heads: int) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widen_tensor(x)
     return wide if x.shape[1] == heads else wide.repeat_interleave(heads // x.shape[1], 1)
 
 

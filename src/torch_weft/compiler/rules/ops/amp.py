@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_weft.compiler.rules.dtypes import widen_tensor
 from torch_weft.compiler.rules.table import aten, composite
 
 
@@ -14,8 +15,7 @@ def check_and_unscale_(
     for gradient in gradients:
         # Zero times a finite number is zero, and times any other is NaN.
         found_inf.masked_fill_((gradient * 0).sum().isnan(), 1)
-        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-        gradient.copy_(wide * inverse_scale.reshape(()))
+        gradient.copy_(widen_tensor(gradient) * inverse_scale.reshape(()))
 
 
 @composite(aten._amp_update_scale_.default)

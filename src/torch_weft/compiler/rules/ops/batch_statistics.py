@@ -8,11 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_weft.compiler.rules.dtypes import widen_tensor
 from torch_weft.compiler.rules.table import aten, composite
-
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _other_dims(x: Tensor) -> list[int]:
@@ -25,7 +22,7 @@ def _per_channel(x: Tensor, vector: Tensor) -> Tensor:
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean of the distances from a rough mean is its error."""
-    x = _widen(x)
+    x = widen_tensor(x)
     rough = x.mean(_other_dims(x))
     variance, error = torch.var_mean(x - _per_channel(x, rough), _other_dims(x), correction=0)
     return rough + error.nan_to_num(0, 0, 0), variance
@@ -98,7 +95,7 @@ def normalize(
 def gradient_sums(
     grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, *wanted: bool
 ) -> tuple[Tensor | None, ...]:
-    total = _widen(grad).sum(_other_dims(x))
+    total = widen_tensor(grad).sum(_other_dims(x))
     along = (grad * (x - _per_channel(x, mean))).sum(_other_dims(x))
     dtype = (mean if weight is None else weight).dtype
     results = total, along, (along * scale).to(dtype), total.to(dtype)
