@@ -279,6 +279,10 @@ def tokens(*_: object) -> None:
     subprocess.run([sys.executable, "-m", "benchmarks.decoding"], check=True)
 
 
+def advice(*_: object) -> None:
+    subprocess.run([sys.executable, "-m", "benchmarks.advice"], check=True)
+
+
 SECTIONS = {
     section.__name__.rstrip("_"): section
     for section in (
@@ -293,6 +297,7 @@ SECTIONS = {
         decode,
         host,
         compile_,
+        advice,
     )
 }
 

@@ -16,7 +16,7 @@ from torch_weft.platforms import PLATFORMS
 # Each may import the ones before it. `compat` and `launcher` use the public names too.
 LAYERS = ["types", "internals", "graph", "compiler", "platforms", "native", "diagnostics"]
 LAYERS += ["runtime", "scheduling", "dispatch", "device", "patches", "exporting", "replay"]
-LAYERS += ["integrations", "dry", "distributed"]
+LAYERS += ["integrations", "advice", "dry", "distributed"]
 PACKAGE = ROOT / "src" / "torch_weft"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -35,7 +35,7 @@ def test_imports_run_one_way(layer):
     if layer == "exporting":
         allowed += ("torch_weft.capture.export_format.",)
     if layer == "diagnostics":
-        allowed += ("torch_weft.runtime.options.",)
+        allowed += ("torch_weft.runtime.options.", "torch_weft.runtime.front.")
     for path in (PACKAGE / layer).rglob("*.py"):
         for name in imports_of(path):
             assert not name.startswith("torch_weft") or f"{name}.".startswith(allowed), (path, name)

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import torch
 
+from torch_weft.advice import explanation
 from torch_weft.compiler import pipeline
-from torch_weft.diagnostics import events
-from torch_weft.diagnostics.events import Explanation
 from torch_weft.diagnostics.inspection import Inspector
 from torch_weft.diagnostics.metrics import Metrics, counters
+from torch_weft.diagnostics.timing import Activity, timed
 from torch_weft.dispatch import host_draws
 from torch_weft.dispatch.tensors import DEVICE, all_cells, cell_of, is_weft
 from torch_weft.dispatch.transfers import read_with
@@ -20,7 +20,7 @@ from torch_weft.graph.printer import format_graph
 from torch_weft.graph.tape import Segment
 from torch_weft.internals.torch_names import pytree
 from torch_weft.runtime import backend
-from torch_weft.runtime.front import absence, count_native_calls, let_programs_call_aten
+from torch_weft.runtime.front import count_native_calls, let_programs_call_aten
 from torch_weft.runtime.options import options, validated
 from torch_weft.runtime.placement import place
 from torch_weft.runtime.sharding import sharding_of
@@ -61,7 +61,8 @@ def wait_for_compiles(timeout: float | None = None) -> bool:
                 return True
         if time.monotonic() >= deadline:
             return False
-        time.sleep(_POLL_SECONDS)
+        with timed(Activity.COMPILING):
+            time.sleep(_POLL_SECONDS)
 
 
 def metrics() -> Metrics:
@@ -76,13 +77,13 @@ def reset_metrics() -> None:
     with session.lock:
         count_native_calls()
         counters.reset()
-        events.clear()
+        explanation.reset()
 
 
-def explain() -> Explanation:
-    """Why each compile, cut and fallback happened, with the line that caused it."""
+def explain() -> explanation.Explanation:
+    """Where the time went, what cost the most at which of your lines, and what to do about it."""
     with session.lock:
-        return events.explanation(absence)
+        return explanation.explain(metrics())
 
 
 def _segment_behind(tensors: tuple[torch.Tensor, ...]) -> Segment:

@@ -102,10 +102,12 @@ def test_the_front_is_small():
 
 
 def python_functions_run_by(work):
+    """But for the sample that `explain()` needs, once in every 10 ms of calls."""
     names = set()
 
     def note(frame, event, _):
-        if event == "call" and "torch_weft" in frame.f_code.co_filename:
+        path = frame.f_code.co_filename
+        if event == "call" and "torch_weft" in path and "diagnostics" not in path:
             names.add(frame.f_code.co_name)
 
     sys.setprofile(note)

@@ -1,6 +1,8 @@
 import inspect
+import json
 from xml.etree import ElementTree
 
+import jax
 import pytest
 import torch
 from torch.profiler import profile
@@ -24,6 +26,47 @@ def test_profiler_shows_recording_compiles_and_executions(compiled):
     assert counts["aten::mul"] >= 2
     (compiling,) = [event for event in profiler.events() if event.name == "weft::compile"]
     assert compiling.cpu_parent.name == "weft::cut"
+
+
+def test_profiler_shows_the_operators_inside_each_program(compiled, tmp_path):
+    x = torch.randn(256, 256).to("weft")
+
+    def work():
+        return (x @ x).cpu(), x.tanh().exp().cpu(), x.sin().cos().cpu()
+
+    work()
+    with profile(record_shapes=True, profile_memory=True) as profiler:
+        for _ in range(2):
+            work()
+    averages = profiler.key_averages(group_by_input_shape=True)
+    kernels = {event.key: event for event in averages if event.key.startswith("xla::")}
+    for name in ("xla::mm", "xla::tanh+exp", "xla::sin+cos"):
+        assert kernels[name].count == 2 and kernels[name].self_cpu_time_total > 0, kernels.keys()
+    assert "xla::mm" in averages.table()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    launch, kernel, wait = (
+        min((event for event in events if event["name"] == name), key=lambda event: event["ts"])
+        for name in ("weft::execute", "xla::mm", "weft::wait")
+    )
+    assert launch["ts"] - 1000 < kernel["ts"] < wait["ts"] + wait["dur"] + 1000
+
+
+def test_profiler_works_beside_xlas_own_and_on_a_schedule(compiled, tmp_path):
+    x, found = torch.randn(64).to("weft"), []
+    with jax.profiler.trace(tmp_path), profile() as profiler:
+        x.tanh().cpu()
+    assert "weft::execute" in profiler.key_averages().table()
+
+    def count(profiler):
+        found.append(sum(event.name == "xla::tanh" for event in profiler.events()))
+
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=2)
+    with profile(schedule=schedule, on_trace_ready=count) as profiler:
+        for _ in range(8):
+            x.tanh().cpu()
+            profiler.step()
+    assert found == [2, 2]
 
 
 def test_hlo_names_the_operator(compiled):

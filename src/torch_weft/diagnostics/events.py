@@ -1,26 +1,44 @@
-"""The recent cuts, compiles and fallbacks, each with the user's line: what `explain()` shows."""
+"""The recent cuts, compiles and fallbacks, each with the user's line."""
 
 import collections
 import contextlib
 import dataclasses
 import os
 import sys
-from types import FrameType
+import sysconfig
+from types import CodeType, FrameType
 
 import torch
 
 UNKNOWN_SITE = "an unknown line"
-_LIBRARY_PATHS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(torch.__file__) + os.sep,
-    contextlib.__file__,
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH = os.path.dirname(torch.__file__) + os.sep
+LIBRARY_PATHS = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(os.path.dirname(os.path.dirname(path)) + os.sep for path in (PACKAGE, TORCH)),
 )
+_NEVER_NAMED = (PACKAGE, TORCH, contextlib.__file__, "<frozen ")
+_NAMED_LAST = (*LIBRARY_PATHS, "<string>", "<eval_with_key>")
 
 
-def user_site() -> str:
-    """The innermost line on the stack that belongs to neither PyTorch nor this package."""
+def user_site(frame: FrameType | None = None, outermost: CodeType | None = None) -> str:
+    """The innermost line outside installed libraries, or failing that outside PyTorch."""
+    frame, fallback = frame or sys._getframe(1), UNKNOWN_SITE
+    while frame is not None and frame.f_code is not outermost:
+        path = frame.f_code.co_filename
+        if not path.startswith(_NEVER_NAMED):
+            if not path.startswith(_NAMED_LAST):
+                return f"{path}:{frame.f_lineno}"
+            if fallback is UNKNOWN_SITE:
+                fallback = f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return fallback
+
+
+def calling_site() -> str:
+    """The innermost line outside PyTorch, which may be a library's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
+    while frame is not None and frame.f_code.co_filename.startswith(_NEVER_NAMED):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else UNKNOWN_SITE
 
@@ -30,28 +48,6 @@ class Event:
     kind: str  # "cut", "compile", "fallback" or "capture"
     site: str
     reason: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Explanation:
-    """Prints as a report; `events` maps each distinct event, oldest first, to its count."""
-
-    events: dict[Event, int]
-    why_no_native_front: str = ""
-
-    def __str__(self) -> str:
-        lines = [
-            f"{event.kind} at {event.site}: {event.reason}" + f" ({count} times)" * (count > 1)
-            for event, count in self.events.items()
-        ]
-        lines = lines or ["no cut, compile or fallback so far"]
-        if self.why_no_native_front:
-            lines.append(
-                f"every operator is slow without the native front: {self.why_no_native_front}"
-            )
-        return "\n".join(lines)
-
-    __repr__ = __str__
 
 
 _MAX_DISTINCT_EVENTS = 1000
@@ -64,8 +60,9 @@ def note(kind: str, reason: str, site: str | None = None) -> None:
         del _log[next(iter(_log))]
 
 
-def explanation(why_no_native_front: str = "") -> Explanation:
-    return Explanation({Event(*key): count for key, count in _log.items()}, why_no_native_front)
+def counts() -> dict[Event, int]:
+    """Of each distinct event, the oldest first."""
+    return {Event(*key): count for key, count in _log.copy().items()}
 
 
 def clear() -> None:

@@ -43,5 +43,8 @@ class Inspector:
             for number, (name, text) in enumerate(self._stages):
                 (folder / f"{number:02}-{name}").write_text(text + "\n", encoding="utf-8")
         except OSError as error:
-            warnings.warn(f"weft cannot dump a program to {folder}: {error}", stacklevel=2)
+            remedy = "Set the option `dump` to a folder that you can write to."
+            warnings.warn(
+                f"weft cannot dump a program to {folder}: {error}. {remedy}", stacklevel=2
+            )
         self._stages.clear()

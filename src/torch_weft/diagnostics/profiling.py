@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
-from torch_weft.diagnostics.events import user_site
+from torch_weft.diagnostics.events import calling_site
 from torch_weft.graph.interning import InternTable
 from torch_weft.graph.nodes import Builtin, Call, Node
 from torch_weft.internals.interop_names import fast_record_function
@@ -37,7 +37,7 @@ def _located(node: Node) -> Node:
     call, operands, scalars = node
     if isinstance(call.op, Builtin):
         return node
-    key = (call, site := user_site())
+    key = (call, site := calling_site())
     located = _located_calls.find(key)
     if located is None:
         located = _located_calls.add(key, dataclasses.replace(call, site=site))

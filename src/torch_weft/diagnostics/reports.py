@@ -26,7 +26,8 @@ class Reports:
         if self._compiles_at[site] == _COMPILES_BEFORE_WARNING:
             warnings.warn(
                 f"weft has compiled {_COMPILES_BEFORE_WARNING} programs at {site}, the last "
-                f"one because {change}. torch_weft.explain() lists them all.",
+                f"one because {change}. Pad the inputs to a few fixed shapes. "
+                "torch_weft.explain().events lists every compile.",
                 RecompileWarning,
                 stacklevel=2,
             )
@@ -38,7 +39,11 @@ class Reports:
     def warn_of_failures(self, is_wanted: bool = True) -> None:
         """Once the work at hand has run, since a warning may be made an error."""
         while self._failures:
-            message = f"weft could not compile a graph, and runs it without: {self._failures.pop()}"
+            message = (
+                f"weft could not compile a graph, and runs it without: {self._failures.pop()}. "
+                "Only speed is lost. Free some memory if that ran out; otherwise please report "
+                'it, with what WEFT_DUMP=folder writes. mode="direct" compiles nothing.'
+            )
             if is_wanted:
                 warnings.warn(message, stacklevel=2)
 

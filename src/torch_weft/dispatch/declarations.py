@@ -7,6 +7,7 @@ import torch
 from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.dtypes import DTYPES
 from torch_weft.compiler.rules.table import ALL, COMPOSITES, Rule, find_rule
+from torch_weft.diagnostics.sampling import sampler
 from torch_weft.dispatch import cuda_dtypes, memory
 from torch_weft.dispatch.direct_draws import stand_in_for
 from torch_weft.dispatch.signatures import may_vary
@@ -42,9 +43,8 @@ _WITH_COMPOSITES = {form for op in COMPOSITES for form in (op, *schemas.in_place
 
 def install(operators: Iterable[OpOverload]) -> None:
     """After the Python kernels of `operators` have been registered."""
-    front.connect(
-        session, this_thread, Cell, Buffer, cell_over, NEXT_OUTPUT, in_flight, list(DTYPES)
-    )
+    pythons = session, this_thread, Cell, Buffer, cell_over, NEXT_OUTPUT, in_flight, sampler.sample
+    front.connect(*pythons, list(DTYPES))
     for op in operators:
         if op.namespace == "aten" and (op in _ROLES or op not in memory.KERNELS):
             _declare(op, find_rule(op))

@@ -84,9 +84,11 @@ def fit(
 
 def _warning(op: OpOverload, old: list[int], new: list[int]) -> str:
     """Each begins as the CPU's does, so that one filter serves both."""
+    remedy = "Pass an `out` tensor of that shape, or an empty one."
     if op.overloadpacket is aten.arange:
-        return f"{_RANGE_RESIZED} of shape {old} is not the range's, so it was resized to {new}."
+        found = f"{_RANGE_RESIZED} of shape {old} is not the range's, so it was resized to {new}."
+        return f"{found} {remedy}"
     return (
         f"{_RESIZED} since it had shape {old}, which does not match the required output shape "
-        f"{new}."
+        f"{new}. {remedy}"
     )

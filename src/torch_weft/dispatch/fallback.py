@@ -6,6 +6,7 @@ import torch
 
 from torch_weft.compiler.rules.schemas import is_written, with_defaults
 from torch_weft.diagnostics import events
+from torch_weft.diagnostics.costs import Cause, charging
 from torch_weft.diagnostics.metrics import counters
 from torch_weft.dispatch.tensors import DEVICE, is_weft
 from torch_weft.internals.torch_names import OpOverload, has_kernel, plain_kernels, pytree, schema
@@ -26,7 +27,14 @@ def run_on_cpu(op: OpOverload, *args: object, **kwargs: object) -> object:
         raise NotImplementedError(f"{op} returns a view, which a copy on the CPU cannot be")
     counters.fallbacks[str(op)] += 1
     events.note("fallback", f"{op} has no rule, so it ran on the CPU")
-    return compute_on_cpu(op, args, kwargs, torch.Tensor.cpu)
+    cause = Cause(
+        f"{op} has no rule, so its tensors are copied to the CPU and back, and no program can "
+        "include it.",
+        "Write it with other operators, or do it once outside the loop. With strict=True, every "
+        "such operator raises.",
+    )
+    with charging(cause):
+        return compute_on_cpu(op, args, kwargs, torch.Tensor.cpu)
 
 
 def compute_on_cpu(

@@ -12,7 +12,10 @@ import torch
 
 from torch_weft.compiler.rules.table import Rule
 from torch_weft.diagnostics.events import user_site
+from torch_weft.diagnostics.meter import Kind
 from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.sampling import sampler
+from torch_weft.diagnostics.timing import uncounted_time
 from torch_weft.dispatch import direct, rng
 from torch_weft.dispatch.inference import infer_outputs, narrowest_range, refuse_overflow
 from torch_weft.dispatch.operands import (
@@ -79,6 +82,7 @@ def recording_kernel(op: OpOverload, rule: Rule) -> Kernel:
                 return _record_checked(signatures, call, operands, scalars, args, kwargs)
             issuer.allowance -= 1
             counters.ops += 1
+            sampler.note_call(Kind.RECORDED)
             if front and is_plain and not session.is_capturing:
                 limits = narrowest_range(call) if converts_scalars else (-math.inf, math.inf)
                 front.learn(call, tuple(scalars), *limits)
@@ -188,12 +192,15 @@ def _record(
 
 def _run_now(signatures: Signatures, args: Args, kwargs: Kwargs) -> object:
     if uses_torch_kernels() and signatures.has_torch_kernel:
+        start = uncounted_time()
         try:
-            return direct.run(signatures, args, kwargs)
+            result = direct.run(signatures, args, kwargs)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise torch.OutOfMemoryError(*error.args) from None
             raise
+        sampler.note_call(Kind.DIRECT, uncounted_time() - start)
+        return result
     key, operands, scalars = signatures.scan(args, kwargs, _read)
     call = CALLS.find(key) or _new_call(signatures, key, args, kwargs, scalars)
     if signatures.converts_scalars:

@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_weft.diagnostics.meter import Kind
+from torch_weft.diagnostics.sampling import sampler
+from torch_weft.diagnostics.timing import uncounted_time
 from torch_weft.dispatch.tensors import (
     DEVICE,
     cell_of,
@@ -32,7 +35,9 @@ def upload(source: torch.Tensor, layout: Layout) -> torch.Tensor:
     with session.lock, plain_kernels():
         backend()
         session.before_upload(layout.nbytes)
+        start = uncounted_time()
         copy = allocate(layout).copy_(without_lazy_bits(source)) if layout.numel else None
+        sampler.note_call(Kind.COPY, uncounted_time() - start)
         copy = None if copy is None else with_bits_applied(copy, source)
         buffer = None if copy is None else Buffer(layout, tensor=copy)
         cell = Cell(layout, None, buffer)
@@ -50,13 +55,17 @@ def read_with(
         tensors = [_worth_transferring(resolved(tensor)) for tensor in tensors]
         locations = [locate(tensor) for tensor in tensors]
         session.compute([cell for cell, _, _ in locations])
+        sampler.note_call(Kind.READ)
+        start = uncounted_time()
         with plain_kernels():
             if not backend().shares_memory:
                 for cell, _, _ in locations:
                     if cell.buffer is not None and cell.buffer.array is not None:
                         cell.buffer.array.copy_to_host_async()
             views = [_view(*location) for location in locations]
-        return [consume(view) for view in views]
+        results = [consume(view) for view in views]
+        sampler.note_call(Kind.COPY, uncounted_time() - start)
+        return results
 
 
 def _worth_transferring(tensor: torch.Tensor) -> torch.Tensor:

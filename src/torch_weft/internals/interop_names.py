@@ -1,7 +1,9 @@
 """The private names that profiling, export, compat and the flags of precision rely on."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
+from types import FrameType
 
 import torch
 
@@ -23,3 +25,12 @@ def announcing_export() -> Iterator[None]:
 
 # By the family of kernels and the operator. The public flags raise once the two APIs were mixed.
 float32_precision = torch._C._get_fp32_precision_getter
+_MOVES_A_MODULE = torch.nn.Module._apply.__code__
+
+
+def is_moving_a_module() -> bool:
+    """Whether this thread is inside `Module.to` or its like."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MOVES_A_MODULE:
+        frame = frame.f_back
+    return frame is not None

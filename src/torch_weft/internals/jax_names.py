@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax._src import config, sharding_impls
 from jax._src.lax.lax import _convert_element_type
-from jax._src.lib import _jax
+from jax._src.lib import _jax, _profiler
 
 # The public `jax.dlpack` and `jax.device_put` cost about eight times as much as these.
 export_dlpack: Any = _jax.buffer_to_dlpack_managed_tensor
@@ -19,6 +19,7 @@ single_device_sharding = sharding_impls.SingleDeviceSharding  # jax 0.12 depreca
 # Within it, a lowered operation names at most this many of the lines that made it.
 traceback_limit = config.traceback_in_locations_limit
 full_tracebacks = config.include_full_tracebacks_in_locations  # or else one line, despite the limit
+ProfilerSession: Any = _profiler.ProfilerSession  # `jax.profiler` can only write a trace to files
 
 
 def upload(source: np.ndarray, device: jax.Device, sharding: jax.sharding.Sharding) -> jax.Array:

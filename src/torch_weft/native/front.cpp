@@ -98,8 +98,13 @@ class Kernel final : public c10::OperatorKernel {
   bool run(torch::jit::Stack& stack) const {
     std::optional<Write> write;
     if (op_.written && !write.emplace().is_allowed()) return false;
-    auto work = [&] { return run_directly(op_, stack); };
-    return is_trailing ? trail.timed(work) : work();
+    Clock::time_point start = Clock::now();
+    if (!run_directly(op_, stack)) return false;
+    Clock::time_point end = Clock::now();
+    write.reset();  // before Python may run
+    if (is_trailing) trail.add_kernel_time(end - start);
+    note(Kind::kDirect, start, end);
+    return true;
   }
 
   void compute(Arguments arguments, c10::DispatchKeySet keys, torch::jit::Stack& stack) const {
@@ -123,6 +128,7 @@ class Kernel final : public c10::OperatorKernel {
     bool is_recordable = op_.is_recordable && signature && signature->is_complete;
     if (is_recordable && is_recording() && record(op_, *signature, hash, stack, is_recording)) {
       ++recorded_count;
+      note(Kind::kRecorded);
       return;
     }
     Miss miss(is_recordable ? &*signature : nullptr);
@@ -178,7 +184,8 @@ void register_views() {
 
 void connect(const py::object& session, py::object this_thread, py::object cell_type,
              py::object buffer_type, py::object cell_over, py::object next_output,
-             py::object in_flight, const std::vector<at::ScalarType>& dtypes) {
+             py::object in_flight, py::object on_sample,
+             const std::vector<at::ScalarType>& dtypes) {
   py::object lock = session.attr("lock");
   python = new Python{{cell_type, buffer_type, py::type::of(this_thread.attr("issuer"))},
                       std::move(cell_type),
@@ -191,7 +198,8 @@ void connect(const py::object& session, py::object this_thread, py::object cell_
                       lock.attr("acquire"),
                       lock.attr("release"),
                       session.attr("before_read"),
-                      session.attr("on_trail")};
+                      session.attr("on_trail"),
+                      std::move(on_sample)};
   for (at::ScalarType dtype : dtypes) known_dtypes.set(static_cast<size_t>(dtype));
   c10::impl::registerDeviceGuard(c10::DeviceType::PrivateUse1, new DeviceGuard);
   register_views();
@@ -261,6 +269,15 @@ PYBIND11_MODULE(_front, module) {
   });
   module.def("forget_calls", &forget_calls);
   module.attr("aten_handler") = py::capsule(reinterpret_cast<void*>(aten_handler));
+
+  py::class_<Meter, std::unique_ptr<Meter, py::nodelete>>(module, "Meter")
+      .def("read", &Meter::read)
+      .def("note", [](Meter& self, int kind, double seconds) {
+        Clock::time_point end = Clock::now();
+        auto time = std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));
+        return self.note(static_cast<Kind>(kind), end - time, end);
+      });
+  module.attr("meter") = py::cast(&meter, py::return_value_policy::reference);
 
   py::class_<Trail, std::unique_ptr<Trail, py::nodelete>>(module, "Trail")
       .def("end", &Trail::end)

@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "meter.h"
 #include "signature.h"
 
 namespace weft {
@@ -25,14 +26,8 @@ class Trail {
     return is_news;
   }
 
-  // Runs ATen's kernel, and counts its time, which is all that a program could save.
-  template <typename Work>
-  bool timed(Work work) {
-    Clock::time_point start = Clock::now();
-    bool has_run = work();
-    kernel_ticks_ += (Clock::now() - start).count();
-    return has_run;
-  }
+  // The time in ATen's kernels is all that a program could save.
+  void add_kernel_time(Clock::duration time) { kernel_ticks_ += time.count(); }
 
   double take_kernel_seconds() {
     return std::chrono::duration<double>(Clock::duration(kernel_ticks_.exchange(0))).count();
@@ -103,7 +98,6 @@ class Trail {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
   double elapsed() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
   std::vector<uint64_t> calls_, ended_;

@@ -63,6 +63,7 @@ inline bool no_error_is_due() {
 inline at::Tensor for_host(const at::Tensor& tensor) {
   Gil gil;
   gil.take();
+  note(Kind::kRead);
   at::Tensor memory = on_host(tensor, false, gil);
   if (!memory.defined()) return {};
   if (no_error_is_due() && (!is_trailing || trail.end_unheard())) {
@@ -81,8 +82,10 @@ inline bool read_item(torch::jit::Stack& stack, Arguments arguments) {
 }
 
 inline at::Tensor converted(const at::Tensor& source, Arguments arguments) {
-  return at::_to_copy(source, arguments[1].toOptional<at::ScalarType>(), {}, {}, {}, false,
-                      arguments[6].toOptional<at::MemoryFormat>());
+  return copying([&] {
+    return at::_to_copy(source, arguments[1].toOptional<at::ScalarType>(), {}, {}, {}, false,
+                        arguments[6].toOptional<at::MemoryFormat>());
+  });
 }
 
 // `_to_copy` from the host.
@@ -115,7 +118,7 @@ inline bool copy_across(torch::jit::Stack& stack, Arguments arguments) {
     return false;
   }
   if (!destination.defined() || !source.defined()) return false;
-  destination.copy_(source);
+  copying([&] { return destination.copy_(source); });
   return finish(stack, arguments, arguments[0]);
 }
 

@@ -71,7 +71,7 @@ struct Names {
 struct Python {
   Names names;
   py::object cell_type, buffer_type, cell_over, next_output, in_flight;
-  py::object session, this_thread, acquire, release, before_read, on_trail;
+  py::object session, this_thread, acquire, release, before_read, on_trail, on_sample;
 };
 inline Python* python = nullptr;
 

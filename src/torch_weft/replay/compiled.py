@@ -10,7 +10,10 @@ from typing import TypeVar, cast
 import torch
 
 from torch_weft.diagnostics import events
+from torch_weft.diagnostics.costs import Cause
 from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.sampling import charging_overhead
+from torch_weft.diagnostics.timing import Activity, timed
 from torch_weft.replay.ambient import ambient_settings, must_see_operators
 from torch_weft.replay.answers import first_other_answer
 from torch_weft.replay.guard import StateGuard
@@ -21,6 +24,7 @@ from torch_weft.replay.places import Seen
 from torch_weft.replay.purity import DEBUGGER
 from torch_weft.replay.recorder import Disturbed, Recorder
 from torch_weft.replay.recording import Recording, check_agreement
+from torch_weft.replay.remedies import remedy_for
 from torch_weft.replay.replay import AS_IT_IS, DUE, MISS, Replay
 from torch_weft.replay.stepping import is_debugged
 from torch_weft.replay.tracer import Tracer
@@ -35,6 +39,7 @@ _MAX_VARIANTS = 8  # per signature
 _RECORDINGS_BEFORE_PAUSE = 8  # in a row, with no replay to show for them
 _EVERY_SIGNATURE = None
 _CHANGING_READ = "a value that is read on the host keeps changing"
+_NEEDED_RECORDINGS = 3  # two that agree, and one that may find state still being made
 _FIRST_PAUSE = 8  # calls; it doubles each time
 
 
@@ -44,7 +49,7 @@ class UncapturedWarning(UserWarning):
 
 @dataclass
 class _Pause:
-    reason: str
+    reason: Unreplayable
     length: int
     calls_left: int
 
@@ -64,7 +69,7 @@ class CompiledFunction:
         self._drafts: dict[Hashable, list[Held[Recording]]] = {}
         self._pauses: dict[Hashable, _Pause] = {}
         self._obstacles: dict[Hashable, str] = {}
-        self._fruitless = 0
+        self._fruitless = self._recordings = 0
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, object]:
@@ -84,7 +89,7 @@ class CompiledFunction:
             return self._function(*args, **kwargs)
         if self._lessons is not None and is_debugged():
             if not isinstance(getattr(sys.gettrace(), "__self__", None), Tracer):
-                self._report(f"{DEBUGGER} (at {events.user_site()})", stacklevel=3)
+                self._report(Unreplayable(DEBUGGER, events.user_site()), stacklevel=3)
             return self._function(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         form = split((args, kwargs) if kwargs else args, tensors)
@@ -109,9 +114,13 @@ class CompiledFunction:
             # It may be being recorded, in another thread or further up this stack. And the first
             # call creates state, such as an optimizer's.
             is_ready = self._is_warm and not (self._is_learning or is_left_as_it_is)
-            if learns := is_ready and (due is not None or not self._is_paused(signature)):
+            paused = self._why_paused(signature) if is_ready and due is None else None
+            if learns := is_ready and paused is None:
                 self._is_learning = True
             self._is_warm = True
+        if paused is not None:
+            with charging_overhead(self._cause(paused), paused.site):
+                return self._function(*args, **kwargs)
         if not learns:
             return self._function(*args, **kwargs)
         try:
@@ -119,23 +128,39 @@ class CompiledFunction:
             if due:
                 self._recheck(due, recorder, args, kwargs)
             else:
-                self._record(signature, recorder, args, kwargs)
+                with timed(Activity.COMPILING), charging_overhead(None) as cost:
+                    reason = self._record(signature, recorder, args, kwargs)
+                    if self._recordings > _NEEDED_RECORDINGS:
+                        cost.cause, cost.site = self._cause(reason), reason.site
             session.end_step("a compiled function returned")
             return recorder.result
         finally:
             self._is_learning = False
 
-    def _is_paused(self, signature: Hashable) -> bool:
+    @property
+    def _name(self) -> str:
+        return str(getattr(self._function, "__name__", type(self._function).__name__))
+
+    def _cause(self, reason: Unreplayable) -> Cause:
+        why = reason.args[0]
+        problem = f"The compiled {self._name} is recorded again or runs without replay: {why}."
+        return Cause(problem, remedy_for(why))
+
+    def _why_paused(self, signature: Hashable) -> Unreplayable | None:
         for pause in (self._pauses.get(signature), self._pauses.get(_EVERY_SIGNATURE)):
             if pause is not None and pause.calls_left:
                 pause.calls_left -= 1
-                counters.uncaptured[pause.reason] += 1
-                return True
-        return False
+                counters.uncaptured[str(pause.reason)] += 1
+                return pause.reason
+        return None
 
-    def _record(self, signature: Hashable, recorder: Recorder, args: Args, kwargs: Kwargs) -> None:
+    def _record(
+        self, signature: Hashable, recorder: Recorder, args: Args, kwargs: Kwargs
+    ) -> Unreplayable:
+        """Returns what to say if there are more recordings than replays need."""
         drafts, reason = self._usable_drafts(signature)
         counters.captures += 1
+        self._recordings += 1
         self._fruitless += 1
         try:
             recording = recorder.record(args, kwargs)
@@ -171,7 +196,7 @@ class CompiledFunction:
             _remember(self._obstacles, signature, str(reason))
         if self._fruitless >= _RECORDINGS_BEFORE_PAUSE:
             self._pause(_EVERY_SIGNATURE, reason)
-        reason.__traceback__ = None  # it would keep the step's tensors alive
+        return reason.with_traceback(None)  # which would keep the step's tensors alive
 
     def _usable_drafts(self, signature: Hashable) -> tuple[list[Recording], Unreplayable]:
         """The drafts whose state is still there, and what to say if recordings never settle."""
@@ -180,7 +205,7 @@ class CompiledFunction:
         guards = [*(StateGuard(draft.watched) for draft in drafts), *(r.guard for r in replays)]
         drafts = [draft for draft, guard in zip(drafts, guards, strict=False) if guard.holds()]
         drafts = [draft for draft in drafts if draft.flags.hold()]
-        reason = Unreplayable("its arguments change in shape, dtype or Python value at each call")
+        reason = Unreplayable("its arguments change in shape, dtype or Python value")
         occasion = "to confirm the last recording" if drafts else "for new arguments"
         if guards and (changes := guards[0].changes()):
             reason = Unreplayable(f"{changes[0].label} changes between calls", changes[0].site)
@@ -211,6 +236,7 @@ class CompiledFunction:
         held = Held(replay, recording.dependencies, replay.device_parts())
         _remember(self._replays, signature, [held, *others[: _MAX_VARIANTS - 1]])
 
+    @timed(Activity.COMPILING)
     def _recheck(self, replay: Replay, recorder: Recorder, args: Args, kwargs: Kwargs) -> None:
         """Every guard holds, so a recording that differs shows state that no guard covers."""
         events.note("capture", "recorded again, to compare with its replays")
@@ -242,19 +268,20 @@ class CompiledFunction:
         """Recording costs more than a plain call, so leave it for a while."""
         if obstacle.site in (None, events.UNKNOWN_SITE):
             obstacle.site = events.user_site()
-        reason, last = str(obstacle), self._pauses.get(signature)
+        # The obstacle itself may lead to the step's frames, through the error that caused it.
+        reason, last = Unreplayable(obstacle.args[0], obstacle.site), self._pauses.get(signature)
         length = length or (2 * last.length if last else _FIRST_PAUSE)
         _remember(self._pauses, signature, _Pause(reason, length, calls_left=length))
         self._fruitless = 0
         self._report(reason, stacklevel=5)
 
-    def _report(self, reason: str, stacklevel: int) -> None:
-        counters.uncaptured[reason] += 1
+    def _report(self, reason: Unreplayable, stacklevel: int) -> None:
+        counters.uncaptured[str(reason)] += 1
         events.note("capture", f"runs uncaptured: {reason}")
         if not self._has_warned:
             self._has_warned = True
-            name = getattr(self._function, "__name__", type(self._function).__name__)
-            message = f"weft runs {name} without replay: {reason}"
+            remedy = remedy_for(reason.args[0])
+            message = f"weft runs {self._name} without replay: {reason}. {remedy}"
             warnings.warn(message, UncapturedWarning, stacklevel=stacklevel)
 
 

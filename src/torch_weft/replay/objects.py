@@ -19,10 +19,10 @@ from typing import Any
 
 import torch
 
+from torch_weft.diagnostics.events import LIBRARY_PATHS
 from torch_weft.internals.capture_names import wrapped_in_cache
 from torch_weft.replay import places
 from torch_weft.replay.nests import IMMUTABLE_TYPE
-from torch_weft.replay.scope import LIBRARY_PATHS
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, object, type(...)}

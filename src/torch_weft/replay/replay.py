@@ -10,6 +10,7 @@ import torch
 from torch_weft.compiler.arguments import donated_inputs
 from torch_weft.compiler.rules.ops.random import as_signed
 from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.timing import Activity, timed
 from torch_weft.dispatch import rng
 from torch_weft.dispatch.tensors import DEVICE_TYPE
 from torch_weft.graph.tape import Cell, Segment
@@ -91,6 +92,7 @@ class Replay:
     def postpone_recheck(self) -> None:
         self._next_recheck *= _RECHECK_GROWTH
 
+    @timed(Activity.REPLAYING)
     def run(
         self, arguments: list[torch.Tensor], args: Args, kwargs: Kwargs, is_guarded: bool = True
     ) -> object:

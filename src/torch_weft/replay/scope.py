@@ -7,19 +7,13 @@ import sysconfig
 from types import FrameType
 
 import numpy as np
-import torch
 
+from torch_weft.diagnostics.events import LIBRARY_PATHS, PACKAGE, TORCH
 from torch_weft.internals.capture_names import DYNAMO_FORGETS, DYNAMOS_BOOKKEEPING, SETS_FX_FLAG
 from torch_weft.patches import autograd
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 STDLIB = sysconfig.get_path("stdlib") + os.sep
-TORCH = os.path.dirname(torch.__file__) + os.sep
 _SITE = os.path.dirname(os.path.dirname(np.__file__)) + os.sep
-LIBRARY_PATHS = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    *(os.path.dirname(os.path.dirname(path)) + os.sep for path in (PACKAGE, TORCH)),
-)
 
 # What these do ends up on the tape. Any other file of this package is watched like a library.
 _INNER_FOLDERS = "compiler diagnostics graph platforms runtime scheduling"

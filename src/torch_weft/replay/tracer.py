@@ -17,7 +17,7 @@ import torch
 
 from torch_weft.device import memory_stats
 from torch_weft.diagnostics import metrics
-from torch_weft.diagnostics.events import UNKNOWN_SITE
+from torch_weft.diagnostics.events import PACKAGE, TORCH, UNKNOWN_SITE, user_site
 from torch_weft.dispatch import rng
 from torch_weft.internals.capture_names import (
     LOGS_MESSAGE,
@@ -34,12 +34,11 @@ from torch_weft.replay.ledger import Ledger
 from torch_weft.replay.nests import Unreplayable
 from torch_weft.replay.objects import ATOMS
 from torch_weft.replay.places import Place
-from torch_weft.replay.scope import LIBRARY_PATHS, PACKAGE, STDLIB, TORCH, Kind
+from torch_weft.replay.scope import STDLIB, Kind
 from torch_weft.replay.stepping import Trace
 from torch_weft.replay.surroundings import LOCK_TYPES, Surroundings, draws_on_host
 from torch_weft.types import Args, Kwargs
 
-_NOT_THE_USERS = (PACKAGE, TORCH, "<frozen ", "<string>")
 _MAX_PLANS = 20_000
 _DEBUGGERS = (STDLIB + "bdb.py", STDLIB + "pdb.py")
 _SYNCHRONIZERS = (STDLIB + "threading.py", STDLIB + "queue.py")  # they lock for their callers
@@ -103,17 +102,8 @@ def _is_method_of(function: object, owner: object) -> bool:
 
 
 def user_line(frame: FrameType | None) -> str:
-    """The innermost line outside installed libraries, or failing that outside PyTorch."""
-    fallback = UNKNOWN_SITE
-    while frame is not None and frame.f_code is not Tracer.run.__code__:
-        path = frame.f_code.co_filename
-        if not path.startswith(_NOT_THE_USERS):
-            if not path.startswith(LIBRARY_PATHS):
-                return f"{path}:{frame.f_lineno}"
-            if fallback is UNKNOWN_SITE:
-                fallback = f"{path}:{frame.f_lineno}"
-        frame = frame.f_back
-    return fallback
+    """The user's innermost line within the watched call."""
+    return user_site(frame, Tracer.run.__code__) if frame else UNKNOWN_SITE
 
 
 class Tracer:

@@ -15,6 +15,7 @@ from torch_weft.diagnostics import events
 from torch_weft.diagnostics.inspection import Inspector
 from torch_weft.diagnostics.metrics import Counters, counters
 from torch_weft.diagnostics.profiling import span
+from torch_weft.diagnostics.timing import Activity, timed
 from torch_weft.graph.nodes import Call, Graph, single_node_graph
 from torch_weft.graph.printer import format_graph
 from torch_weft.internals.lazy_jax import cache_names, jax
@@ -45,6 +46,7 @@ def make(
     checks: list[CheckSite] = []
     vendor_calls: dict[str, int] = {}
 
+    @timed(Activity.COMPILING)
     def build(shardings: Shardings | None, tally: Counters, is_first: bool = True) -> Launcher:
         placement, start = place(graph, shardings), time.perf_counter()
         description = _description(graph, constants, target, shardings)

@@ -120,7 +120,9 @@ def _give_up(directory: Path, reason: str) -> None:
     if directory not in _unusable:
         _unusable.add(directory)
         warnings.warn(
-            f"weft will not save compiled programs in {directory}: {reason}", stacklevel=2
+            f"weft will not save compiled programs in {directory}: {reason}. Set WEFT_CACHE_DIR to "
+            "a folder with free space that only you can write to, or WEFT_DISK_CACHE=0.",
+            stacklevel=2,
         )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch_weft.compiler.rules.schemas import returns_self
 from torch_weft.compiler.rules.table import rule_for
 from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.timing import Activity, timed
 from torch_weft.graph.layout import Layout, row_major
 from torch_weft.graph.nodes import Builtin, Call, Scalar
 from torch_weft.graph.tape import Segment
@@ -25,6 +26,7 @@ Results = list[Buffer | None]
 Disturb = Callable[[Call, Buffer], Buffer]
 
 
+@timed(Activity.INTERPRETING)
 def interpret(
     segment: Segment,
     with_torch: bool,

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torch_weft.diagnostics import kernel_trace
 from torch_weft.diagnostics.metrics import counters
 from torch_weft.diagnostics.profiling import span
+from torch_weft.diagnostics.timing import Activity, timed
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.nodes import Scalar
 from torch_weft.internals.lazy_jax import jax, jax_names
@@ -68,6 +70,9 @@ def launch(
 ) -> list[Buffer]:
     """Start `program`. Donated inputs are dead from here on. Needs what `Buffer` needs."""
     refuse_bad_fork()
+    if kernel_trace.running:
+        settle()
+        kernel_trace.running[0].note_launch(program.executable)
     if program.donated_inputs and not backend().mesh:  # a launch that fails has consumed them
         require_memory(program.launch_bytes)
     if sharding.marks:
@@ -112,7 +117,7 @@ def _retire_oldest() -> None:
         pairs = zip(graph.input_slots(), run.inputs, strict=True)
         failed = {slot: buffer.fault for slot, buffer in pairs if buffer.fault}
     try:
-        with span("weft::wait"):
+        with span("weft::wait"), timed(Activity.WAITING):
             run.status.block_until_ready()
         _find_failed_checks(run, failed)
     except jax.errors.JaxRuntimeError as error:

@@ -80,6 +80,9 @@ class Scheduler:
         """Not among ranks: replicas stay equal only if all decide alike."""
         return self.works_in_background and backend().rank is None
 
+    def records(self) -> list[GraphRecord]:
+        return list(self._records.values())
+
     # Runs
 
     def record_of(self, graph: Graph, scalars: Scalars) -> GraphRecord:

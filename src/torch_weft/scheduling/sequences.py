@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch_weft.diagnostics import events
+from torch_weft.diagnostics.sampling import sampler
 from torch_weft.graph.loops import find_period
 from torch_weft.runtime import launches
 from torch_weft.runtime.trail import trail
@@ -188,6 +189,7 @@ class Sequences:
             self.way, self._left_course, self._last_look = Way.DIRECT, False, 0
         if not length:
             return
+        sampler.note_sequence(fingerprint)
         self._spare_calls += _RECORDED_SHARE * length
         sequence = self._find(fingerprint, length)
         if sequence.runs or sequence.stage is not Stage.COUNTED:

@@ -13,6 +13,7 @@ import torch
 from torch_weft.diagnostics import events
 from torch_weft.diagnostics.metrics import counters
 from torch_weft.diagnostics.profiling import new_nodes, span
+from torch_weft.diagnostics.timing import Activity, timed
 from torch_weft.graph.layout import Layout
 from torch_weft.graph.loops import LoopCutter
 from torch_weft.graph.nodes import Call
@@ -376,7 +377,7 @@ class Session:
                 segment = self._segment()
                 if segment.targets or self.tape.sites:
                     events.note("cut", reason)
-                    with span("weft::cut"), without_dispatch_modes():
+                    with span("weft::cut"), timed(Activity.LAUNCHING), without_dispatch_modes():
                         self._launch(segment)
                     return
             with uninterrupted():

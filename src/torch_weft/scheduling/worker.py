@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from torch_weft.diagnostics.metrics import Counters
+from torch_weft.diagnostics.timing import Activity, leave_out_this_thread, timed
 from torch_weft.internals.torch_names import plain_functions, plain_kernels
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Job(Generic[T]):
         start = time.thread_time()
         try:
             self.stop_if_cancelled()
-            with plain_kernels(), plain_functions():
+            with plain_kernels(), plain_functions(), timed(Activity.COMPILING):
                 self.result = self._work(self)
         except BaseException as error:
             if not (self.is_in_background or isinstance(error, Exception)):
@@ -72,6 +73,7 @@ class Worker:
         self._hurry_until = time.perf_counter() + _HURRY_SECONDS
 
     def _serve(self) -> None:
+        leave_out_this_thread()
         if sys.gettrace() or sys.getprofile():
             sys.settrace(None)
             sys.setprofile(None)

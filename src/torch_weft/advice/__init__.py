@@ -1,0 +1,1 @@
+"""`explain()`: turns what `diagnostics` has noted, and the scheduler knows, into advice."""
