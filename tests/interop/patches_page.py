@@ -1,5 +1,6 @@
 """`python -m tests.interop.patches_page` writes docs/reference/patches.md from the registry."""
 
+import collections
 import importlib
 import itertools
 
@@ -15,12 +16,9 @@ INTRODUCTION = """\
 A device written in Python cannot supply all that PyTorch expects of one, and some libraries keep a
 fixed list of devices. So weft changes the things below. The device's own kernels are not listed.
 
-`python -m tests.interop.patches_page` writes this page from the declarations in the source. To add
-a patch, declare it as [`registry.py`](../../src/torch_weft/patches/registry.py) shows, and run that
-command. A test fails if the page is stale, and another if a library is changed with no declaration.
-
-*Versions* are those of the target's library on which the patch is made. "All" is every version that
-weft supports.
+`python -m tests.interop.patches_page` writes this page from
+[the declarations](../../src/torch_weft/patches/registry.py). A test fails if it is stale, or if a
+library is changed with no declaration. A version is that of the target's library.
 """
 
 
@@ -33,22 +31,25 @@ def declared_patches():
     return [patch for patch in registry.PATCHES.values() if patch.module.startswith("torch_weft")]
 
 
-def versions(patch):
+def target(patch):
+    name, colon, part = patch.target.partition(": ")
     limits = [f"from {patch.since}"] * bool(patch.since)
     limits += [f"before {patch.before}"] * bool(patch.before)
-    limits += ["those that have it"] * patch.if_present
-    return ", ".join(limits).capitalize() or "All"
+    limits += ["if present"] * patch.if_present
+    return f"`{name}`{colon}{part}" + f" ({', '.join(limits)})" * bool(limits)
 
 
-def row(patch):
-    name, colon, part = patch.target.partition(": ")
-    path = patch.module.replace(".", "/") + ".py"
-    link = f"[{path.removeprefix('torch_weft/')}](../../src/{path})"
-    return f"| `{name}`{colon}{part} | {patch.reason} | {versions(patch)} | {link} |"
+def items(patches):
+    """A module's patches that have one reason share an item."""
+    alike = collections.defaultdict(list)
+    for patch in patches:
+        alike[patch.module.replace(".", "/") + ".py", patch.reason].append(target(patch))
+    for (path, reason), targets in alike.items():
+        yield f"- [{', '.join(targets)}](../../src/{path}). {reason}"
 
 
 def occasion(patch):
-    """Libraries share a table, though each is patched at its own import."""
+    """Libraries share a list, though each is patched at its own import."""
     if patch.when == registry.ON_IMPORT:
         return 0, f"On `{patch.when}`"
     if patch.when.startswith("import "):
@@ -60,8 +61,7 @@ def render():
     lines = [INTRODUCTION]
     patches = sorted(declared_patches(), key=lambda p: (occasion(p), p.module, p.target))
     for (_, heading), group in itertools.groupby(patches, occasion):
-        lines += [f"## {heading}", "", "| Target | Why | Versions | Code |"]
-        lines += ["| --- | --- | --- | --- |", *map(row, group), ""]
+        lines += [f"## {heading}", "", *items(group), ""]
     return "\n".join(lines)
 
 
