@@ -30,7 +30,7 @@ def write(results):
         differences="\n".join(_difference_rows(results)),
         fallbacks="\n".join(_fallback_rows(results)),
         counts=counts,
-        operators="\n\n".join(_operator_lists(kinds)),
+        operators=_fallback_list(kinds),
     )
     (ROOT / "docs/reference/operators.md").write_text(text)
 
@@ -54,12 +54,14 @@ def _summary_row(name, results):
 
     def share(part, target):
         percent = 100 * len(part) / max(len(ran), 1)
-        verdict = f" (target {target}%{'' if percent >= target else ', **missed**'})"
-        return f"{len(part)}, {percent:.1f}%{verdict if target else ''}"
+        verdict = f" (**missed** {target}%)" if target and percent < target else ""
+        return f"{percent:.1f}%{verdict}"
 
     samples = f"{sum(r.samples for r in ran):,} of {sum(r.available for r in ran):,}"
-    figures = share(right, suite.target), share(native, suite.target_without_fallback)
-    return _row(f"`{name}`", suite, count, *figures, _limits(ran), samples)
+    figures = share(right, suite.target)
+    if (without := share(native, suite.target_without_fallback)) != share(right, None):
+        figures += f"; {without} with no fallback"
+    return _row(f"`{name}`", suite, count, figures, _limits(ran), samples)
 
 
 def _limits(results):
@@ -103,11 +105,10 @@ def _implementations():
     return kinds
 
 
-def _operator_lists(kinds):
-    for kind in ("rule", "composite", "decomposition", "device", "fallback"):
-        names = []
-        for name, found in kinds.items():
-            is_in_place_form = name.endswith("_") and list(kinds.get(name[:-1], ())) == list(found)
-            if kind in found and not is_in_place_form:
-                names += [name] if len(found) == 1 else [str(op)[5:] for op in found[kind]]
-        yield f"### {kind.capitalize()}\n\n" + textwrap.fill(_code(names), 100)
+def _fallback_list(kinds):
+    names = []
+    for name, found in kinds.items():
+        is_in_place_form = name.endswith("_") and list(kinds.get(name[:-1], ())) == list(found)
+        if "fallback" in found and not is_in_place_form:
+            names += [name] if len(found) == 1 else [str(op)[5:] for op in found["fallback"]]
+    return textwrap.fill(_code(names), 100)
