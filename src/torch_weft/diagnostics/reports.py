@@ -9,6 +9,7 @@ from torch_weft.graph.printer import format_signature
 
 _COMPILES_BEFORE_WARNING = 16
 _GRAPHS_COMPARED = 128
+AFTER_PIECES = "the whole of it, after its pieces"  # which is no sign of a changing program
 
 
 class RecompileWarning(UserWarning):
@@ -22,6 +23,8 @@ class Reports:
 
     def note_compile(self, site: str, change: str, manner: str) -> None:
         events.note("compile", change + manner, site)
+        if change == AFTER_PIECES:
+            return
         self._compiles_at[site] += 1
         if self._compiles_at[site] == _COMPILES_BEFORE_WARNING:
             warnings.warn(

@@ -12,7 +12,7 @@ import torch
 
 from torch_weft.compiler.target import Target
 from torch_weft.diagnostics.metrics import counters
-from torch_weft.diagnostics.reports import Reports, describe_change, describe_manner
+from torch_weft.diagnostics.reports import AFTER_PIECES, Reports, describe_change, describe_manner
 from torch_weft.graph.nodes import Graph
 from torch_weft.graph.subgraph import Scalars
 from torch_weft.internals import lazy_jax
@@ -228,7 +228,7 @@ class Scheduler:
             self._ready[record] = None
             self._evict(kept=record)
             if job.counters.compiles or backend().mesh:
-                change = "the whole of it, after its pieces" if was_ready else record.change
+                change = AFTER_PIECES if was_ready else record.change
                 change, record.change = change or describe_change(record.graph, others), ""
                 manner = bool(record.build.pieces), job.is_in_background, compiler_process.refusal
                 self.reports.note_compile(record.site, change, describe_manner(*manner))
