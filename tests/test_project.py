@@ -18,7 +18,7 @@ LAYERS = ["types", "internals", "graph", "compiler", "platforms", "native", "dia
 LAYERS += ["runtime", "scheduling", "dispatch", "device", "patches", "exporting", "replay"]
 LAYERS += ["integrations", "advice", "dry", "distributed"]
 PACKAGE = ROOT / "src" / "torch_weft"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def imports_of(path):
@@ -108,6 +108,21 @@ def test_every_other_example_has_a_test_of_its_own():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.(?:md|py|svg))", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_name_headings_that_exist(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#([^)\s]+)\)", page.read_text())
+    assert [x for x in links if x[1] not in anchors(page.parent / x[0] if x[0] else page)] == []
+
+
+def test_the_map_has_every_package():
+    listed = re.findall(r"`(\w+)`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(listed)
 
 
 def run_example(monkeypatch, capsys, *arguments):
