@@ -72,6 +72,30 @@ def test_only_platforms_compare_a_platforms_name():
     assert len(found) <= 3, found
 
 
+def words_in(path):
+    return set(re.findall(r"[a-z][a-z\d]+", path.read_text().lower()))
+
+
+SOURCES = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".h", ".cpp")]
+
+
+def test_only_integrations_name_a_library_of_models():
+    libraries = {"transformers", "accelerate", "torchvision", "lightning", "peft", "diffusers"}
+    libraries |= {"timm", "torchao", "safetensors", "trl", "huggingface", "torchaudio"}
+    allowed = [*(PACKAGE / "integrations").iterdir(), PACKAGE / "lightning.py"]  # a public path
+    named = {path: words_in(path) & libraries for path in SOURCES if path not in allowed}
+    assert {path: names for path, names in named.items() if names} == {}
+
+
+def test_nothing_names_a_family_of_models():
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    ordinary = {"align", "beam", "bit", "clip", "ctrl", "git", "opt"}
+    families = {*CONFIG_MAPPING_NAMES, "gpt", "qwen"} - ordinary
+    named = {path: words_in(path) & families for path in SOURCES}
+    assert set().union(*named.values()) == set()
+
+
 def test_the_manual_lists_every_pass_and_platform_rule():
     targets = [platform.target(jax_version=None) for platform in PLATFORMS.values()]
     names = {s.name for t in targets for s in (*passes_for(t), *t.primitive_passes, *t.rules)}

@@ -1,4 +1,4 @@
-"""The eight jobs: how long each is, and how closely an engine must agree with eager PyTorch."""
+"""The jobs: how long each is, and how closely an engine must agree with eager PyTorch."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -54,6 +54,7 @@ JOBS = {
     "finetune": Job(pretrained.finetune, 4, mean_loss, absolute_tolerance=0.1, is_random=True),
     "chat": Job(pretrained.chat, 1),
     "translate": Job(pretrained.translate, 1),
+    "transcribe": Job(pretrained.transcribe, 2),
     "words": Job(from_scratch.words, 20, mean_loss, relative_tolerance=0.05, is_random=True),
     "digits": Job(from_scratch.digits, 18, mean_loss, absolute_tolerance=0.2, is_random=True),
     "agent": Job(from_scratch.agent, 6, episodes, relative_tolerance=1.0, is_random=True),

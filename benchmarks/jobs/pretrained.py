@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.engines import Engine
+from benchmarks.jobs.sound import RATE, clips
 from benchmarks.jobs.text import sentences
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
+WHISPER = "openai/whisper-tiny"
+TOKENS_A_SECOND = 3  # of English that is read aloud
 
 
 def _batches(count: int, size: int) -> list[list[str]]:
@@ -108,3 +111,18 @@ def translate(engine: Engine, requests: int) -> Iterator[Any]:
         prompts = [f"translate English to German: {text}" for text in texts]
         inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(engine.device)
         yield model.generate(**inputs, num_beams=2, max_new_tokens=48).tolist()
+
+
+def transcribe(engine: Engine, requests: int) -> Iterator[Any]:
+    """The sound has no words, so each clip is made to give as many tokens as its speech would."""
+    from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
+
+    processor, sounds = AutoProcessor.from_pretrained(WHISPER), clips(requests)
+    model = engine.place(AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER))
+    yield
+    for sound in sounds:
+        features = processor(sound, sampling_rate=RATE, return_tensors="pt").input_features
+        tokens = TOKENS_A_SECOND * len(sound) // RATE
+        yield model.generate(
+            features.to(engine.device), language="en", min_new_tokens=tokens, max_new_tokens=tokens
+        ).tolist()

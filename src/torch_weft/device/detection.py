@@ -8,7 +8,7 @@ _FEWEST_BOXES = 64
 
 
 def nms(boxes: torch.Tensor, scores: torch.Tensor, iou_threshold: float) -> torch.Tensor:
-    """Non-maximum suppression, as `torchvision.ops.nms`. It reads the size of its result.
+    """Non-maximum suppression. It reads the size of its result.
 
     `boxes` is `[N, 4]`, each row `(x1, y1, x2, y2)`, and `scores` is `[N]`. A box is dropped if its
     intersection over union with a better box that is kept is greater than `iou_threshold`.

@@ -14,16 +14,17 @@ import torch
 
 from torch_weft.diagnostics import events
 from torch_weft.diagnostics.metrics import counters
-from torch_weft.integrations import padded_cache
-from torch_weft.integrations.decoding_trials import DISAGREES, learn, trial
-from torch_weft.integrations.padded_cache import Parts, Step
+from torch_weft.integrations.decoding_trials import DISAGREES, agree, learn, trial
+from torch_weft.integrations.padded_step import Step
+from torch_weft.integrations.padding import Padding
 from torch_weft.internals.capture_names import versions_of
 from torch_weft.replay.ambient import ambient_settings, must_see_operators
 from torch_weft.replay.lifetime import Held, alive
-from torch_weft.replay.nests import Unreplayable, split
+from torch_weft.replay.nests import Unreplayable
 from torch_weft.replay.replay import AS_IT_IS, DUE, MISS, Replay
 from torch_weft.replay.stepping import is_debugged
 from torch_weft.scheduling.session import session
+from torch_weft.types import Kwargs
 
 _MAX_VARIANTS = 16
 _PAUSES = (0, 0, 16, 128, 1024, 4096)  # in steps, by the number of setbacks since the last replay
@@ -35,33 +36,37 @@ class _Variant:
 
     signature: object
     replay: Replay
-    # A model may treat long texts otherwise. It agrees at the padded length, so from here up.
+    only_appends: bool  # it writes nothing but the new token's keys and values
+    # A model may treat long texts otherwise. It agrees at the padded lengths, so from here up.
     least_width: float = math.inf
+    least_source: float = math.inf
+    other_scale: object = None  # a model may round a mask's length in any way as it shortens it
     versions: list[int] = dataclasses.field(default_factory=list)  # a weight of 0 may hide padding
 
     def __post_init__(self) -> None:
         self.versions_now = versions_of(self.replay.recording.fixed_tensors)
-        self.only_appends = padded_cache.only_appends(self.replay.recording.graph)
 
     def is_proven_for(self, step: Step) -> bool:
-        return step.width >= self.least_width and self.versions == self.versions_now()
+        plan = step.plan
+        is_as_long = plan.width >= self.least_width and plan.source >= self.least_source
+        is_masked_alike = plan.other_scale == self.other_scale
+        return is_as_long and is_masked_alike and self.versions == self.versions_now()
+
+    def prove_for(self, step: Step) -> None:
+        self.least_width = min(self.least_width, step.plan.width)
+        self.least_source = min(self.least_source, step.plan.source)
+        self.other_scale, self.versions = step.plan.other_scale, self.versions_now()
 
     def is_slower_for_now(self) -> bool:
         """The interpreter is slower than the model's own Python, where that runs directly."""
         with session.lock:
             return session.prefers_aten and self.replay.awaits_program()
 
-    def run(self, parts: Parts, is_guarded: bool = True) -> object:
-        tensors: list[torch.Tensor] = []
-        split(parts, tensors)
+    def run(self, tensors: list[torch.Tensor], is_guarded: bool = True) -> object:
         with session.lock:
             session.end_sequence("a decoding step began")
             result = self.replay.run(tensors, (), {}, is_guarded)
         return MISS if result is AS_IT_IS else result
-
-
-def _signature(step: Step) -> object:
-    return step.room, ambient_settings(), split(step.parts(), [])
 
 
 class Decoder:
@@ -72,7 +77,9 @@ class Decoder:
         self._model = weakref.ref(model)
         self._learning = threading.Lock()
         self._setbacks = self._pause = 0
-        self._last: object = None  # the outline of the last step, if that was replayed
+        self._has_just_replayed = False
+        self._last_shapes: object = None  # of the last step that had no replay
+        self._first_source = 0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A saved or copied model has no trace of it."""
@@ -81,64 +88,80 @@ class Decoder:
     def serves(self, model: torch.nn.Module) -> bool:
         return self._model() is model
 
-    def __call__(self, model: torch.nn.Module, /, *args: object, **inputs: object) -> object:
-        is_traced = torch.compiler.is_compiling() or is_debugged() or torch.is_grad_enabled()
-        step = None if args or is_traced or must_see_operators(is_pure=False) else Step.of(inputs)
-        if step is not None:
-            if (outputs := self._replay_ahead(step)) is not MISS:
+    def is_first_source(self, length: int) -> bool:
+        self._first_source = self._first_source or length
+        return length == self._first_source
+
+    def __call__(self, model: torch.nn.Module, inputs: Kwargs, padding: Padding) -> object:
+        if (step := self._step_of(inputs, padding)) is not None:
+            signature = step.signature, ambient_settings()
+            variants = [v for v in alive(self._variants) if v.signature == signature]
+            if variants and (outputs := self._replay_ahead(step, variants[0])) is not MISS:
                 return outputs
-            signature = _signature(step)
-            if (outputs := self._replay(model, step, signature)) is not MISS:
+            if (outputs := self._replay(model, step, variants)) is not MISS:
                 return outputs
-        padded_cache.unpad(padded_cache.cache_among(inputs))
+        padding.remove()
         self._pause -= 1
-        if step is None or step.fills_its_room or self._pause >= 0:
-            return model(*args, **inputs)
+        if step is None or not self._is_worth_learning(step):
+            return model(**inputs)
         if not self._learning.acquire(blocking=False):
             return model(**inputs)
         try:
-            return self._learn(model, step, signature)
+            return self._learn(model, Step(inputs, padding), signature)
         finally:
             self._learning.release()
 
-    def _replay_ahead(self, step: Step) -> object:
+    def _step_of(self, inputs: Kwargs, padding: Padding) -> Step | None:
+        is_traced = torch.compiler.is_compiling() or is_debugged() or torch.is_grad_enabled()
+        if is_traced or must_see_operators(is_pure=False):
+            return None
+        try:
+            return Step(inputs, padding)
+        except Unreplayable as obstacle:
+            if str(obstacle) not in counters.uncaptured:
+                _report(str(obstacle))
+            return None
+
+    def _is_worth_learning(self, step: Step) -> bool:
+        last, self._last_shapes = self._last_shapes, step.shapes
+        is_steady = last == step.shapes or not step.may_have_growing_inputs
+        return is_steady and self._pause < 0 and not step.fills_its_room
+
+    def _replay_ahead(self, step: Step, variant: _Variant) -> object:
         """Launch the last step's replay again, and see that it applies while the device works.
 
         If it does not, it has only written to the padding, which the true step overwrites.
         """
-        variant, last, self._last = next(iter(alive(self._variants)), None), self._last, None
-        is_next = last is not None and last == step.outline() and step.is_padded_already
-        if not (is_next and variant and variant.only_appends):
+        is_next, self._has_just_replayed = self._has_just_replayed, False
+        if not (is_next and variant.only_appends and step.is_padded_already):
             return MISS
-        result = variant.run(parts := step.padded(), is_guarded=False)
+        result = variant.run(tensors := step.padded_tensors(), is_guarded=False)
         if result is MISS or result is DUE:
             return MISS
-        is_alike = variant.signature == _signature(step) and variant.is_proven_for(step)
-        if not (is_alike and variant.replay.guard.holds()):
+        if not (variant.is_proven_for(step) and variant.replay.guard.holds()):
             counters.replays -= 1
             return MISS
-        return self._finish(step, parts, result)
+        return self._finish(step, tensors, result)
 
-    def _finish(self, step: Step, parts: Parts, result: object) -> object:
+    def _finish(self, step: Step, tensors: list[torch.Tensor], result: object) -> object:
         self._setbacks = self._pause = 0
-        self._last = step.outline()
-        return step.finish(parts, result)
+        self._has_just_replayed = True
+        return step.finish(tensors, result)
 
-    def _replay(self, model: torch.nn.Module, step: Step, signature: object) -> object:
-        for variant in [v for v in alive(self._variants) if v.signature == signature]:
+    def _replay(self, model: torch.nn.Module, step: Step, variants: list[_Variant]) -> object:
+        for variant in variants:
             if variant.is_slower_for_now() and variant.replay.guard.holds():
-                padded_cache.unpad(step.cache)
+                step.padding.remove()
                 return model(**step.inputs)
             is_proven = variant.is_proven_for(step)
             if not (is_proven and step.is_padded_already) and not variant.replay.guard.holds():
                 continue  # before the cache is copied in vain
             if is_proven:
-                parts = step.padded()
-                if (result := variant.run(parts)) is MISS:
+                if (result := variant.run(tensors := step.padded_tensors())) is MISS:
                     continue
                 if result is not DUE:
                     self._variants = sorted(self._variants, key=lambda x: x.item is not variant)
-                    return self._finish(step, parts, result)
+                    return self._finish(step, tensors, result)
                 variant.replay.postpone_recheck()
             if (outputs := self._compare(model, step, variant)) is not MISS:
                 return outputs
@@ -146,21 +169,21 @@ class Decoder:
 
     def _compare(self, model: torch.nn.Module, step: Step, variant: _Variant) -> object:
         """Take a true step, and see that the replay would have done as well."""
-        parts = step.padded_for_trial()
         try:
             with trial():
-                while (result := variant.run(parts)) is DUE:
+                tensors = (copy := step.for_trial()).padded_tensors()
+                while (result := variant.run(tensors)) is DUE:
                     variant.replay.postpone_recheck()
+                if result is MISS:
+                    return MISS
+                tried = copy.finish(tensors, result)
         except Unreplayable as failure:
             self._give_up(str(failure), variant)
             return MISS
-        if result is MISS:
-            return MISS
-        padded_cache.unpad(step.cache)
+        step.padding.remove()
         outputs = model(**step.inputs)
-        if step.agrees(outputs, parts, result):
-            variant.least_width = min(variant.least_width, step.width)
-            variant.versions = variant.versions_now()
+        if agree(outputs, step.cache, tried, copy.cache):
+            variant.prove_for(step)
         else:
             self._give_up(DISAGREES, variant)
         return outputs
@@ -170,7 +193,7 @@ class Decoder:
         if isinstance(replay, str):
             self._give_up(replay)
         else:
-            self._keep(_Variant(signature, replay))
+            self._keep(_Variant(signature, replay, step.only_appends(replay.recording)))
             self._set_back()  # until it is replayed: what it reads may change at every step
         return outputs
 
@@ -181,11 +204,15 @@ class Decoder:
 
     def _give_up(self, reason: str, variant: _Variant | None = None) -> None:
         self._variants = [held for held in self._variants if held.item is not variant]
-        counters.uncaptured[reason] += 1
-        events.note("capture", f"generate() runs uncaptured: {reason}")
+        _report(reason)
         self._setbacks = max(self._setbacks, 1)
         self._set_back()
 
     def _set_back(self) -> None:
         self._setbacks = min(self._setbacks + 1, len(_PAUSES) - 1)
         self._pause = _PAUSES[self._setbacks]
+
+
+def _report(reason: str) -> None:
+    counters.uncaptured[reason] += 1
+    events.note("capture", f"generate() runs uncaptured: {reason}")

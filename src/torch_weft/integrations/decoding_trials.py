@@ -2,17 +2,19 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from torch_weft.diagnostics.metrics import counters
-from torch_weft.integrations import padded_cache
-from torch_weft.integrations.padded_cache import Parts, Step
+from torch_weft.integrations.cache_parts import opened
+from torch_weft.integrations.padded_step import Step, call_padded, call_plain
+from torch_weft.integrations.padding import POISON
 from torch_weft.replay import scope
 from torch_weft.replay.ledger import Ledger
 from torch_weft.replay.lessons import Lessons
-from torch_weft.replay.nests import Unreplayable, is_device_tensor
+from torch_weft.replay.nests import Unreplayable, is_device_tensor, split
 from torch_weft.replay.places import Place
 from torch_weft.replay.recorder import Recorder
 from torch_weft.replay.recording import Recording
@@ -84,6 +86,8 @@ def trial() -> Iterator[None]:
             yield
         finally:
             session.synchronize()
+    except Unreplayable:
+        raise
     except Exception as error:
         raise Unreplayable(
             f"its decoding step failed its trial with a padded cache: {error}"
@@ -92,12 +96,12 @@ def trial() -> Iterator[None]:
 
 def learn(model: torch.nn.Module, step: Step) -> tuple[object, Replay | str]:
     """Take the true step. Gives its outputs, and a replay or the reason why there is none."""
-    parts, watch = step.padded_for_trial(), _Watch(padded_cache.call_plain, is_rehearsal=False)
+    copy, watch = step.for_trial(), _Watch(call_plain, is_rehearsal=False)
     watch.overlook(step)  # the cache is the step's to change
     try:
-        true = watch.watch(model, step, step.parts())
+        true = watch.watch(model, step, step.true_arguments())
         with trial():
-            replay = _rehearse(model, step, parts, _outputs_of(watch), *true)
+            replay = _rehearse(model, copy, _outputs_of(watch), step.cache, *true)
     except Unreplayable as obstacle:
         obstacle.__traceback__ = None  # it would keep the model alive
         return _outputs_of(watch), str(obstacle)
@@ -110,23 +114,65 @@ def _outputs_of(watch: _Watch) -> object:
 
 def _rehearse(
     model: torch.nn.Module,
-    step: Step,
-    parts: Parts,
+    copy: Step,
     outputs: object,
+    cache: object,
     true: Recording,
     true_shapes: set[torch.Size],
 ) -> Replay:
-    from transformers.cache_utils import StaticCache, StaticLayer
-
-    rehearsal = _Watch(padded_cache.call_padded, is_rehearsal=True)
-    padded, shapes = rehearsal.watch(model, (StaticCache, StaticLayer), parts)
+    rehearsal, tensors = _Watch(call_padded, is_rehearsal=True), copy.padded_tensors()
+    padded, shapes = rehearsal.watch(model, *copy.arguments(tensors))
     # It might do anything at one length, which no trial at another would show.
     if not shapes <= true_shapes:
         raise Unreplayable("code outside the installed libraries reads the number of keys")
-    if not step.agrees(outputs, parts, rehearsal.result):
+    if not _selections(padded) <= _selections(true):
+        raise Unreplayable("it picks the best of its keys, and padding changes how ties are broken")
+    if not copy.keeps_writes(padded):
+        raise Unreplayable("its decoding step writes to a mask or to the encoder's outputs")
+    if not agree(outputs, cache, copy.finish(tensors, rehearsal.result), copy.cache):
         raise Unreplayable(DISAGREES)
+    for answer in padded.answers:
+        if type(answer.value) is int and answer.value in (copy.plan.length, copy.plan.length + 1):
+            raise Unreplayable("it reads the number of tokens on the host", answer.site)
     watched = {seen.place.identity: seen for seen in (*true.watched, *padded.watched)}
     padded.watched, padded.locks = list(watched.values()), list({*true.locks, *padded.locks})
     padded.flags = Flags(*map(operator.add, true.flags, padded.flags))
     with session.lock:
-        return Replay(padded_cache.call_padded, padded, Lessons(), needs_same_stream=False)
+        return Replay(call_padded, padded, Lessons(), needs_same_stream=False)
+
+
+def _selections(recording: Recording) -> set[tuple[int, ...]]:
+    """The shapes from which `topk` takes a part."""
+    calls = (call for call in recording.graph.calls if call.op is torch.ops.aten.topk.default)
+    layouts = ((call.inputs[0], call.outputs[0]) for call in calls)
+    return {whole.shape for whole, part in layouts if part and part.shape != whole.shape}
+
+
+def agree(outputs: object, cache: object, tried: object, tried_cache: object) -> bool:
+    """Whether a trial came to what the true step has just returned and stored."""
+    form, expected = _contents(outputs, cache)
+    tried_form, actual = _contents(tried, tried_cache)
+    return form == tried_form and _agree_to_rounding(expected, actual)
+
+
+def _contents(outputs: Any, cache: object) -> tuple[object, list[torch.Tensor]]:
+    fields = {name: "the cache" if value is cache else value for name, value in outputs.items()}
+    tensors: list[torch.Tensor] = []
+    forms = split(fields, tensors, is_old=callable), split(opened(cache, {}), tensors)
+    return (type(outputs), forms), tensors
+
+
+def _agree_to_rounding(expected: Sequence[torch.Tensor], actual: Sequence[torch.Tensor]) -> bool:
+    if [(x.shape, x.dtype) for x in expected] != [(x.shape, x.dtype) for x in actual]:
+        return False
+    # Models compute some parts in float32, whatever their dtype.
+    tolerance = max(
+        [2e-5, *(8 * torch.finfo(x.dtype).eps for x in actual if x.is_floating_point())]
+    )
+    verdicts = []
+    for wanted, got in zip(expected, actual, strict=True):
+        if wanted is not got:
+            error = torch.where(wanted == got, 0, wanted.float() - got.float())
+            ordinary = torch.where(wanted.abs() < POISON, wanted.float(), 0)  # not a banned logit
+            verdicts.append(error.norm() <= tolerance * ordinary.norm())
+    return bool(torch.stack(verdicts).all())

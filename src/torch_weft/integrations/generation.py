@@ -1,6 +1,6 @@
-"""Hands the decoding step of transformers' `generate()` to a `Decoder`."""
+"""Hands the steps of transformers' decoding loops to a `Decoder`."""
 
-import functools
+import inspect
 import os
 import types
 from typing import Any
@@ -8,8 +8,12 @@ from typing import Any
 import torch
 
 from torch_weft.dispatch.tensors import DEVICE
-from torch_weft.integrations import padded_cache
+from torch_weft.integrations.beams import Beams
+from torch_weft.integrations.cache_parts import halves, layers_of
 from torch_weft.integrations.decoder import Decoder
+from torch_weft.integrations.padded_layers import is_static
+from torch_weft.integrations.padded_step import cache_among
+from torch_weft.integrations.padding import Padding
 from torch_weft.patches import registry
 from torch_weft.patches.registry import Original
 from torch_weft.runtime.options import options
@@ -20,56 +24,71 @@ _ON_IMPORT = "import transformers.generation.utils"
 _TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"  # it sets this to 0, since Inductor forks
 
 
-class _OnCuda:
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model, self.device = model, torch.device("cuda")
+class _Proxy:
+    """It is `self` in one of the model's methods. Those that this calls get the model itself."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
 
 
-@registry.wrap(
-    f"{_MIXIN}._valid_auto_compile_criteria",
-    "It compiles the decoding step only on the devices that it lists, and with a static cache.",
-    when=_ON_IMPORT,
-    if_present=True,
-)
-def _as_on_cuda(original: Original, model: Any, inputs: Kwargs, config: object) -> object:
+class _OnCuda(_Proxy):
+    device = torch.device("cuda")
+
+
+class _Replaying(_Proxy):
+    """For one loop."""
+
+    def __init__(self, model: Any, config: Any) -> None:
+        super().__init__(model)
+        decoder = vars(model).get("_weft_decoder")
+        if decoder is None or not decoder.serves(model):
+            decoder = model._weft_decoder = Decoder(model)
+        self._decoder, parameters = decoder, inspect.signature(model.forward).parameters
+        weight_bytes = sum(x.numel() * x.dtype.itemsize for x in model.parameters())
+        self.padding = Padding(parameters, weight_bytes, decoder.is_first_source)
+        if not hasattr(model, "_reorder_cache"):
+            self._reorder_cache = Beams(config.num_beams, self.padding).reorder
+
+    def __call__(self, **inputs: object) -> object:
+        return self._decoder(self._model, inputs, self.padding)
+
+    def _valid_auto_compile_criteria(self, *_: object) -> bool:
+        return False
+
+
+def _may_replay(model: Any, inputs: Kwargs, config: object) -> bool:
+    """Where CUDA would compile the step if the cache were static."""
     if model.device != DEVICE:
-        return original(model, inputs, config)
-    if options.mode == "auto":
-        static = types.SimpleNamespace(is_compileable=True)
-        inputs = {name: static if padded_cache.grows(x) else x for name, x in inputs.items()}
+        return False
+    layers = layers_of(halves(cache_among(inputs))[0])
+    if options.mode != "auto" and not any(map(is_static, layers)):
+        return False
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    static = dict.fromkeys(ALL_CACHE_NAMES, types.SimpleNamespace(is_compileable=True))
     before = os.environ.get(_TOKENIZER_THREADS)
-    verdict = original(_OnCuda(model), inputs, config)
+    verdict = type(model)._valid_auto_compile_criteria(_OnCuda(model), static, config)
     os.environ.pop(_TOKENIZER_THREADS, None)
     os.environ.update({} if before is None else {_TOKENIZER_THREADS: before})
-    return verdict
+    return bool(verdict)
 
 
-@registry.wrap(
-    f"{_MIXIN}._sample",
-    "Replayed steps leave views of padded buffers in the cache. It gets tensors of its own back.",
-    when=_ON_IMPORT,
-    if_present=True,
-)
-def _unpadded_afterwards(original: Original, /, *args: object, **named: object) -> object:
-    try:
-        return original(*args, **named)
-    finally:
-        padded_cache.unpad(padded_cache.cache_among(named))
-
-
-@registry.wrap(
-    "transformers.modeling_utils.PreTrainedModel.get_compiled_call",
-    "The decoding step is replayed, which starts far sooner than Dynamo.",
-    when="import transformers.modeling_utils",
-    if_present=True,
-)
-def _replayed_call(original: Original, model: Any, /, *args: object, **named: object) -> object:
-    if model.device != DEVICE:
+def _replaying(original: Original, model: Any, /, *args: object, **named: object) -> object:
+    config = named.get("generation_config")
+    if config is None or not _may_replay(model, named, config):
         return original(model, *args, **named)
-    decoder = vars(model).get("_weft_decoder")
-    if decoder is None or not decoder.serves(model):
-        decoder = model._weft_decoder = Decoder(model)
-    return functools.partial(decoder, model)
+    proxy = _Replaying(model, config)
+    try:
+        return original(proxy, *args, **named)
+    finally:
+        proxy.padding.remove()
+
+
+for _loop, _reason in {
+    "_sample": "Its steps are replayed, where CUDA would use `torch.compile` for a static cache.",
+    "_beam_search": "Its steps are replayed too, and the cache is reordered with its padding.",
+}.items():
+    registry.wrap(f"{_MIXIN}.{_loop}", _reason, when=_ON_IMPORT, if_present=True)(_replaying)

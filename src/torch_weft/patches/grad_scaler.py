@@ -23,7 +23,7 @@ def _updated(optimizer: Optimizer) -> Iterator[tuple[dict[str, object], torch.Te
 
 
 def _is_observed(optimizer: Optimizer) -> bool:
-    """Hooks would see a step that is to be skipped. Accelerate wraps `step` to find that out."""
+    """Hooks would see a step that is to be skipped. A framework may wrap `step` to see that."""
     if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         return True
     hooks = [*optimizer._optimizer_step_pre_hooks.values(), *_global_optimizer_pre_hooks.values()]

@@ -1,4 +1,4 @@
-"""Lowerings of torchvision's operators that read an image between its pixels."""
+"""Lowerings of the operators that read an image between its pixels."""
 
 import itertools
 import math
