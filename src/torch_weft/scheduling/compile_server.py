@@ -32,7 +32,7 @@ def _read_until_closed(parent: socket.socket, requests: queue.SimpleQueue[bytes]
 
 def _compile(request: bytes) -> bytes:
     graph, constants, default_dtype, disabled, theirs = pickle.loads(request)
-    vars(options).update(vars(theirs), platform=CPU.name, keep_freed_memory=False)
+    vars(options).update(theirs, platform=CPU.name, keep_freed_memory=False)
     options.disabled_passes = " ".join(disabled)
     torch.set_default_dtype(default_dtype)
     return disk_cache.serialized(building.compile(graph, constants, current_target(), place(graph)))

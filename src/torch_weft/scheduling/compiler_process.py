@@ -105,7 +105,8 @@ class CompilerProcess:
     def compile(self, job: Job, graph: Graph, constants: Constants, target: Target) -> bytes | None:
         """None if it turns out that the process cannot compile at all."""
         assert self._socket is not None
-        request = graph, constants, target.default_dtype, target.disabled, options
+        # Pickling the options themselves would add to their class, which a replay may be guarding.
+        request = graph, constants, target.default_dtype, target.disabled, vars(options)
         _Pickler(file := io.BytesIO()).dump(request)
         try:
             with self._socket.makefile("rb") as replies:
