@@ -79,6 +79,15 @@ def test_the_line_is_the_users_and_not_a_librarys():
     assert 'library["forward"]' in linecache.getline(path, int(line))
 
 
+def test_both_recordings_after_a_change_are_put_down_to_that_change():
+    settings = {"scale": 2}
+    step, x = torch_weft.compile(lambda x: x * settings["scale"]), torch.ones(2).to("weft")
+    for settings["scale"] in (2, 2, 2, 2, 3, 3, 3):
+        step(x)
+    [problem] = [f.problem for f in torch_weft.explain().findings if "recorded" in f.problem]
+    assert "scale" in problem
+
+
 def test_moving_a_model_is_no_fault():
     torch.nn.Embedding(1 << 15, 512).to("weft")
     explanation = torch_weft.explain()

@@ -70,6 +70,7 @@ class CompiledFunction:
         self._pauses: dict[Hashable, _Pause] = {}
         self._obstacles: dict[Hashable, str] = {}
         self._fruitless = self._recordings = 0
+        self._last_reason: tuple[str, str | None] | None = None
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, object]:
@@ -206,12 +207,15 @@ class CompiledFunction:
         drafts = [draft for draft, guard in zip(drafts, guards, strict=False) if guard.holds()]
         drafts = [draft for draft in drafts if draft.flags.hold()]
         reason = Unreplayable("its arguments change in shape, dtype or Python value")
+        if drafts and self._last_reason:  # the second recording has the cause of the first
+            reason = Unreplayable(*self._last_reason)
         occasion = "to confirm the last recording" if drafts else "for new arguments"
         if guards and (changes := guards[0].changes()):
             reason = Unreplayable(f"{changes[0].label} changes between calls", changes[0].site)
             occasion = f"as {changes[0].label} changed"
             self._learn_from(changes)
         events.note("capture", f"recorded {occasion}")
+        self._last_reason = reason.args[0], reason.site
         return drafts, reason
 
     def _learn_from(self, changes: list[Seen]) -> None:
