@@ -30,6 +30,34 @@ def test_finetuning_refuses_bad_text(capsys, tmp_path):
     assert "as UTF-8 text" in capsys.readouterr().err
 
 
+@pytest.fixture
+def small_bert(tmp_path):
+    import transformers as hf
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "is", "a", '"', "."]
+    hf.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = hf.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes, **dropout)
+    hf.BertModel(config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "figure"),
+    [
+        pytest.param("embedding_service.py", "--queries", "checksum", marks=pytest.mark.slow),
+        ("finetune_classifier.py", "--steps", "loss"),
+    ],
+)
+def test_the_guides_examples_replay_and_agree_with_the_cpu(name, count, figure, small_bert, capsys):
+    for device in ("cpu", "weft"):
+        run_example(name, "--model", small_bert, count, 8, "--device", device)
+    on_cpu, on_weft = map(float, re.findall(rf"{figure} (\S+)", capsys.readouterr().out))
+    assert on_weft == pytest.approx(on_cpu, abs=2e-3)
+    assert torch_weft.metrics().replays >= 5 and not torch_weft.metrics().uncaptured
+
+
 def test_finetune_language_model(capsys, tmp_path):
     import transformers as hf
 
