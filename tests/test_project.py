@@ -119,7 +119,6 @@ def test_every_other_example_has_a_test_of_its_own():
     }
     expected = {
         "adding-operators.md": "source",
-        "compiler.md": "source",
         "distributed.md": "torchrun",
         "ecosystem.md": "models",
     }
