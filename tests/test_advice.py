@@ -88,6 +88,15 @@ def test_both_recordings_after_a_change_are_put_down_to_that_change():
     assert "scale" in problem
 
 
+def test_generate_gets_advice_of_its_own():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8)).eval().to("weft")
+    model.generate(torch.tensor([[1, 2]]).to("weft"), min_new_tokens=6, max_new_tokens=6)
+    first = torch_weft.explain().findings[0]
+    assert "wait_for_compiles" in first.remedy and first.sites[0].startswith(__file__)
+
+
 def test_moving_a_model_is_no_fault():
     torch.nn.Embedding(1 << 15, 512).to("weft")
     explanation = torch_weft.explain()

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from torch_weft.diagnostics.costs import Cause, charging
+from torch_weft.diagnostics.metrics import counters
+from torch_weft.diagnostics.sampling import charging_overhead
 from torch_weft.dispatch.tensors import DEVICE
 from torch_weft.integrations.beams import Beams
 from torch_weft.integrations.cache_parts import halves, layers_of
@@ -22,6 +25,12 @@ from torch_weft.types import Kwargs
 _MIXIN = "transformers.generation.utils.GenerationMixin"
 _ON_IMPORT = "import transformers.generation.utils"
 _TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"  # it sets this to 0, since Inductor forks
+_TRUE_STEPS = Cause(
+    "generate() ran the model's Python for these tokens. A step is replayed only after a trial and "
+    "a compile, and not at all if torch_weft.metrics().uncaptured gives a reason.",
+    "For many answers, warm up with a few and call torch_weft.wait_for_compiles(). For a few short "
+    "ones, pass disable_compile=True.",
+)
 
 
 class _Proxy:
@@ -53,7 +62,10 @@ class _Replaying(_Proxy):
             self._reorder_cache = Beams(config.num_beams, self.padding).reorder
 
     def __call__(self, **inputs: object) -> object:
-        return self._decoder(self._model, inputs, self.padding)
+        with charging_overhead(None) as cost:
+            replays, outputs = counters.replays, self._decoder(self._model, inputs, self.padding)
+            cost.cause = _TRUE_STEPS if counters.replays == replays else None
+        return outputs
 
     def _valid_auto_compile_criteria(self, *_: object) -> bool:
         return False
@@ -82,7 +94,8 @@ def _replaying(original: Original, model: Any, /, *args: object, **named: object
         return original(model, *args, **named)
     proxy = _Replaying(model, config)
     try:
-        return original(proxy, *args, **named)
+        with charging(None):  # the user can neither pad nor compile the rest of the loop
+            return original(proxy, *args, **named)
     finally:
         proxy.padding.remove()
 
