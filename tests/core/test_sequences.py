@@ -39,6 +39,15 @@ def test_shapes_that_never_repeat_are_never_recorded():
     assert not any(run(size, length=4) for size in range(1, 30))
 
 
+def test_a_very_long_sequence_is_not_recorded_for_free(monkeypatch):
+    """As a whole generated text is: three slow passes over it would be much of a short job."""
+    monkeypatch.setattr(sequences, "_LONGEST_FREE_SEQUENCE", 30)
+    monkeypatch.setattr(sequences, "_FREE_RECORDED_CALLS", -1000)
+    session.reset()
+    assert not any(run(length=20) for _ in range(5))
+    assert any(run(length=10) for _ in range(5))
+
+
 def test_direct_mode_records_nothing():
     with torch_weft.configure(mode="direct"):
         assert not any(run(length=20) for _ in range(20))

@@ -26,6 +26,8 @@ _LEAST_SECONDS = 1.0  # a sequence that has taken less cannot pay even for loadi
 # With no clock to go by: recording a call and interpreting it is slow, so few calls are.
 _RECORDED_SHARE, _FREE_RECORDED_CALLS = 1 / 100, 4000
 _FREE_SEQUENCES = 4  # the job's first, which are recorded as soon as they come again
+_LONGEST_FREE_SEQUENCE = 1 << 14  # calls; a longer one is no step, but something like a whole text
+_LEAST_SECONDS_PER_CALL = 1 / 4096  # several times what learning it and two recordings cost
 _FEW_RUNS, _MANY_RUNS = 3, 32  # for one to be recorded within that share, and beyond it
 _MAX_ATTEMPTS = 6  # at recording
 _COMPILED_SHARE = 0.9  # of a sequence's work, for it to be deferred
@@ -238,10 +240,12 @@ class Sequences:
             self._enter(sequence, Stage.STUDIED)
 
     def _is_worth_recording(self, sequence: Sequence) -> bool:
-        if self._studied < _FREE_SEQUENCES or sequence.is_asked_for:
+        is_free = self._studied < _FREE_SEQUENCES and sequence.length <= _LONGEST_FREE_SEQUENCE
+        if is_free or sequence.is_asked_for:
             return True
         if scheduler.uses_clock:
-            return sequence.runs >= _FEW_RUNS and sequence.seconds >= _LEAST_SECONDS
+            least_seconds = max(_LEAST_SECONDS, _LEAST_SECONDS_PER_CALL * sequence.length)
+            return sequence.runs >= _FEW_RUNS and sequence.seconds >= least_seconds
         return sequence.runs >= (_FEW_RUNS if self._spare_calls > 0 else _MANY_RUNS)
 
     def _attempted(self, sequence: Sequence) -> None:
