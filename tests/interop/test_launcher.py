@@ -77,8 +77,10 @@ def test_a_module_and_its_children_get_the_flags(tmp_path):
             loader = torch.utils.data.DataLoader([1, 2], 2, num_workers=1, pin_memory=True)
             print([batch.cuda().tolist() for batch in loader])
     """
-    write(tmp_path, program=program)
-    result = launch("--cuda", "--cpu-random", "-m", "program", "--report", folder=tmp_path)
+    (package := tmp_path / "site-packages" / "installed").mkdir(parents=True)
+    write(package, program=program, __init__="import torch; assert torch.ones(1).cuda().is_cuda")
+    flags = "--cuda", "--cpu-random"
+    result = launch(*flags, "-m", "installed.program", "--report", folder=package.parent)
     drawn = str(torch.rand(1, generator=torch.Generator().manual_seed(0)).item())
     assert result.stdout.splitlines() == ["['--report']", drawn, drawn, "[[1, 2]]"], result.stderr
 

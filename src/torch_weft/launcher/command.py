@@ -31,7 +31,8 @@ def main() -> None:
         _build()
         return
     run = programs.chosen(parser, arguments)
-    _prepare(arguments.cuda, arguments.cpu_random)
+    package = programs.command_in(arguments)[0].partition(".")[0] if arguments.is_module else ""
+    _prepare(arguments.cuda, arguments.cpu_random, package)
     try:
         run()
     finally:
@@ -40,12 +41,12 @@ def main() -> None:
             print(api.explain(), file=sys.stderr)
 
 
-def _prepare(as_cuda: bool, cpu_random: bool) -> None:
+def _prepare(as_cuda: bool, cpu_random: bool, package: str) -> None:
     if as_cuda:
-        cuda.install()
+        cuda.install(package)
     if cpu_random:
         api.configure(cpu_random=True)
-    children.repeat(functools.partial(_prepare, as_cuda, cpu_random))
+    children.repeat(functools.partial(_prepare, as_cuda, cpu_random, package))
 
 
 def _build() -> None:

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_weft.api import to_device
 from torch_weft.dispatch.tensors import DEVICE, DEVICE_TYPE, is_weft
 from torch_weft.internals.ecosystem_names import set_on_builtin
 from torch_weft.launcher import cuda_module
-from torch_weft.launcher.disguise import answering, disguise_module
+from torch_weft.launcher.disguise import answering, disguise_module, program_packages
 from torch_weft.patches import aliases, registry
 from torch_weft.patches.registry import Original
 from torch_weft.replay.compiled import CompiledFunction
+from torch_weft.types import Kwargs
 
 _ON_CUDA = "the launcher is given `--cuda`"
 _NAME = "cuda"
@@ -21,7 +23,9 @@ _COMPILERS_FOR_CUDA = (None, "inductor", "cudagraphs")
 _BACKENDS_FOR_CUDA = ("nccl", "gloo")
 
 
-def install() -> None:
+def install(package: str) -> None:
+    """`package` is the one that the program is started from."""
+    program_packages.add(package)
     aliases.add(_NAME)
     registry.apply(__name__, _ON_CUDA)
 
@@ -40,7 +44,7 @@ def _disguise_modules() -> None:
 
 @registry.change(
     "torch.device: `type` and `__str__`",
-    'They say "cuda" for this device, except to PyTorch itself.',
+    'They say "cuda" for this device to the program, and not to PyTorch or a library.',
     when=_ON_CUDA,
 )
 def _disguise_devices() -> None:
@@ -52,9 +56,7 @@ def _disguise_devices() -> None:
     set_on_builtin(torch.device, "__str__", answering(members["__str__"], as_cuda))
 
 
-@registry.replace(
-    "torch.Tensor.is_cuda", "It holds on this device, except for PyTorch itself.", when=_ON_CUDA
-)
+@registry.replace("torch.Tensor.is_cuda", "For the program it holds on this device.", when=_ON_CUDA)
 def _is_cuda(original: Any) -> property:
     return property(answering(original.__get__, lambda tensor, truth: truth or is_weft(tensor)))
 
@@ -133,6 +135,38 @@ def _compile(
 )
 def _replace_compile() -> None:
     registry.substitute("torch.compile", functools.partial(registry.around, _compile))
+
+
+@registry.wrap(
+    "torch.nn.DataParallel.__init__", "As with one GPU, it moves the module there.", when=_ON_CUDA
+)
+def _wrap_on_device(original: Original, wrapper: Any, /, *args: object, **kwargs: object) -> None:
+    original(wrapper, *args, **kwargs)
+    wrapper.module.to(DEVICE)
+
+
+@registry.wrap(
+    "torch.nn.DataParallel.forward", "As with one GPU, it moves the inputs there.", when=_ON_CUDA
+)
+def _forward_on_device(_: Original, wrapper: Any, /, *args: object, **kwargs: object) -> object:
+    return _run_on_device(wrapper.module, args, module_kwargs=kwargs)
+
+
+@registry.replace("torch.nn.parallel.data_parallel", "It would find no GPU.", when=_ON_CUDA)
+def _on_one_device(_: object) -> Original:
+    return _run_on_device
+
+
+def _run_on_device(
+    module: torch.nn.Module,
+    inputs: object,
+    device_ids: object = None,
+    output_device: object = None,
+    dim: int = 0,
+    module_kwargs: Kwargs | None = None,
+) -> object:
+    args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+    return module(*to_device(args), **to_device(module_kwargs or {}))
 
 
 def _backend(replaced: tuple[str, ...], backend: object) -> object:

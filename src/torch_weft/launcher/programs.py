@@ -16,10 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a script, and its arguments")
 
 
+def command_in(arguments: argparse.Namespace) -> list[str]:
+    return arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+
+
 def chosen(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Callable[[], None]:
     """What runs the program. If there is none, it exits with the usage."""
-    command = arguments.command[arguments.command[:1] == ["--"] :]
-    if not command:
+    if not (command := command_in(arguments)):
         parser.error("name a script, or -m and a module")
     if arguments.is_module:
         return functools.partial(_run_module, command)

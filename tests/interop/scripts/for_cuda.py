@@ -70,10 +70,20 @@ def check_the_program_sees_cuda():
     assert torch.cuda.is_available()
 
 
-def check_pytorch_sees_the_truth():
-    question = "x.is_cuda, x.device.type, torch.cuda.Event"
-    scope = {"__name__": "torch.nn", "torch": torch, "x": torch.ones(1).cuda()}
-    assert eval(question, scope) == (False, "weft", vars(torch.cuda)["Event"])
+def check_what_would_call_cuda_sees_the_truth():
+    def asked_by(package):
+        scope = {"__name__": package, "__file__": f"/lib/site-packages/{package}/__init__.py"}
+        scope |= {"torch": torch, "x": torch.ones(1).cuda()}
+        return eval("x.is_cuda, x.device.type, torch.cuda.Event is torch.weft.Event", scope)
+
+    assert asked_by("torch") == (False, "weft", False)
+    assert asked_by("library") == (False, "weft", True)
+    assert asked_by("lightning") == (True, "cuda", True)
+
+
+def check_data_parallel_moves_what_it_gets():
+    layer, x = nn.Linear(2, 2), torch.ones(1, 2)
+    assert nn.DataParallel(layer)(x).is_cuda and nn.parallel.data_parallel(layer, x, [0]).is_cuda
 
 
 def check_memory_streams_and_seeds():
