@@ -6,7 +6,7 @@ thread alone.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -23,8 +23,7 @@ _ON_ALIAS = 'the device is also named "cuda" or "xla"'
 _aliases: set[str] = set()
 # Those that take a device, and are no operator of the same name.
 _WITHOUT_SCHEMA = """
-    as_tensor asarray tensor fft.fftfreq fft.rfftfreq nested.nested_tensor Tensor.new
-    Tensor.new_tensor
+    asarray fft.fftfreq fft.rfftfreq nested.nested_tensor Tensor.new Tensor.new_tensor
 """
 
 
@@ -71,7 +70,7 @@ def translating(
 
 
 def _in_place_of(original: Original, call: Original) -> Original:
-    return Translating(original, call) if type(original) is BuiltinFunctionType else call
+    return Translating(original, call) if isinstance(original, BuiltinFunctionType) else call
 
 
 class Translating:
@@ -106,15 +105,13 @@ class Translating:
         return self.__wrapped__.__reduce__()
 
 
-def factories() -> Iterator[str]:
+def factories() -> set[str]:
     """The paths of the functions and methods that take `device=`."""
     takers = (s for s in aten_schemas() if any(a.name == "device" for a in s.arguments))
-    for name in {schema.name.removeprefix("aten::") for schema in takers}:
-        if isinstance(vars(torch).get(name), BuiltinFunctionType):
-            yield f"torch.{name}"
-        elif name.startswith("new_"):
-            yield f"torch.Tensor.{name}"
-    yield from (f"torch.{name}" for name in _WITHOUT_SCHEMA.split())
+    operators = {schema.name.removeprefix("aten::") for schema in takers}
+    names = {name for name in operators if isinstance(vars(torch).get(name), BuiltinFunctionType)}
+    names |= {f"Tensor.{name}" for name in operators if name.startswith("new_")}
+    return {f"torch.{name}" for name in (*names, *_WITHOUT_SCHEMA.split())}
 
 
 _WHY = "It must get this device's own name."

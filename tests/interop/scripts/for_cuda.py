@@ -27,6 +27,7 @@ def check_every_spelling_of_the_device():
     made = [x.cuda(), x.cuda(1, non_blocking=True), x.cuda(torch.device("cuda")), x.to(1)]
     made += [x.to("cuda"), x.to(device="cuda:3"), x.to(torch.device("cuda", 1), torch.float64)]
     made += [torch.tensor([1, 1], device="cuda"), torch.ones_like(x, device=0)]
+    made += [torch.asarray(x, device="cuda"), x.new_tensor([1, 1], device="cuda")]
     made += [torch.as_tensor(x, device="cuda"), x.new_ones(2, device="cuda:0")]
     made += [nn.LayerNorm(2).cuda().weight, nn.LayerNorm(2).to("cuda", torch.half).weight]
     made += [nn.LayerNorm(2, device="cuda").weight, x.pin_memory().to("cuda", non_blocking=True)]
@@ -204,7 +205,11 @@ def check_pytorchs_own_tools():
     ):
         assert function(x).tolist() == [2, 0, 1]
     with torch.device("meta"):
-        assert torch.zeros(1).is_meta
+        made = torch.zeros(1), torch.tensor([]), torch.as_tensor(1), torch.asarray([1])
+        assert all(tensor.is_meta for tensor in (*made, torch.fft.fftfreq(2)))
+    for name, builtin in vars(torch._C._VariableFunctionsClass).items():
+        if hasattr(getattr(torch, name, None), "__wrapped__") and not name.startswith("_"):
+            assert getattr(torch, name) in {builtin.__func__}, name
 
     class Counted:
         @classmethod
