@@ -68,5 +68,7 @@ def disguise_module(module: ModuleType, answers: Mapping[str, object]) -> None:
 
         return property(get, put)
 
-    members = {name: member(name) for name in answers if name in vars(module)}
+    members: dict[str, object] = {name: member(name) for name in answers if name in vars(module)}
+    # Without a hook, Python 3.14 reads a module's dictionary past these once a line has warmed up.
+    members["__getattr__"] = ModuleType.__getattribute__
     module.__class__ = type(type(module).__name__, (type(module),), members)
