@@ -1,6 +1,7 @@
 """Times each slow program before and after following `explain()`'s first advice.
 
 Each run has a process of its own and an empty cache, and its time includes all compiling.
+A mended program is then timed again, once its compiles have ended.
 """
 
 import json
@@ -15,13 +16,13 @@ from typing import Any
 from benchmarks.tables import print_row, print_table
 
 STEPS = {
-    "reads": 30_000,
-    "shapes": 20_000,
+    "reads": 20_000,
+    "shapes": 12_000,
     "fallback": 20_000,
-    "uncaptured": 6_000,
-    "tiny": 15_000,
+    "uncaptured": 3_500,
+    "tiny": 10_000,
     "copies": 10_000,
-    "no_front": 1_500,
+    "no_front": 500,
 }
 
 
@@ -31,11 +32,17 @@ def _measure_here(name: str, is_mended: bool) -> dict[str, Any]:
     import torch_weft
     from benchmarks import slow_programs
 
-    torch.manual_seed(0)
-    start = time.perf_counter()
-    result = getattr(slow_programs, name)(STEPS[name], is_mended)
-    seconds, findings = time.perf_counter() - start, torch_weft.explain().findings
-    return {"seconds": seconds, "result": result, "lost": findings[0].seconds if findings else 0}
+    def run() -> dict[str, Any]:
+        torch.manual_seed(0)
+        start = time.perf_counter()
+        result = getattr(slow_programs, name)(STEPS[name], is_mended)
+        return {"seconds": time.perf_counter() - start, "result": result}
+
+    first = run()
+    if not is_mended:
+        return first | {"lost": torch_weft.explain().findings[0].seconds}
+    torch_weft.wait_for_compiles()
+    return first | {"hot": run()["seconds"]}
 
 
 def _measure(name: str, form: str) -> dict[str, Any]:
@@ -47,14 +54,15 @@ def _measure(name: str, form: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    header = ["Program", "Before, s", "Said to be lost, s", "After, s", "Speed"]
+    header = ["Program", "Before, s", "Said to be lost, s", "After, s", "Once compiled, s"]
     print_table("Following the first advice", header)
     for name in STEPS:
         slow, mended = _measure(name, "slow"), _measure(name, "mended")
         if not math.isclose(slow["result"], mended["result"], rel_tol=1e-3):
             sys.exit(f"{name} gave {slow['result']}, but {mended['result']} once mended")
-        times = slow["seconds"], slow["lost"], mended["seconds"]
-        print_row([f"`{name}`", *(f"{t:.1f}" for t in times), f"{times[0] / times[2]:.1f}x"])
+        before = slow["seconds"]
+        after = (f"{mended[key]:.1f} ({before / mended[key]:.1f}x)" for key in ("seconds", "hot"))
+        print_row([f"`{name}`", f"{before:.1f}", f"{slow['lost']:.1f}", *after])
 
 
 if __name__ == "__main__":

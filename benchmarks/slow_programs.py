@@ -22,7 +22,7 @@ def reads(steps: int, is_mended: bool = False) -> float:
 
     @torch_weft.compile
     def turns(state: torch.Tensor) -> torch.Tensor:
-        for _ in range(20):
+        for _ in range(50):
             state = state + drift
             state = torch.where(state.max() > 64, state / 2, state)
         return state
@@ -31,7 +31,7 @@ def reads(steps: int, is_mended: bool = False) -> float:
         if is_mended:
             state = turns(state)
             continue
-        for _ in range(20):
+        for _ in range(50):
             state = state + drift
             if state.max() > 64:  # the cause
                 state = state / 2
@@ -40,18 +40,18 @@ def reads(steps: int, is_mended: bool = False) -> float:
 
 def shapes(steps: int, is_mended: bool = False) -> float:
     """Requests of many lengths, through a narrow model."""
-    weights, lengths, total = list(_random(12, 16, 16) / 4), random.Random(0), 0.0
+    weights, lengths, total = list(_random(24, 8, 8) / 4), random.Random(0), 0.0
 
     def encode(x: torch.Tensor) -> torch.Tensor:
         for weight in weights:
-            x = x + 0.5 * torch.tanh(x @ weight) * torch.sigmoid(x)  # the cause
+            x = 0.9 * x + 0.1 * torch.tanh(x @ weight) * (1 - x.sigmoid()) + 0.01  # the cause
         return x
 
     fast = torch_weft.compile(encode)
     for _ in range(steps):
-        x = torch.randn(length := lengths.randint(1, 64), 16)
+        x = torch.randn(length := lengths.randint(1, 32), 8)
         if is_mended:
-            total += fast(F.pad(x, (0, 0, 0, 64 - length)).to("weft")).cpu()[:length].std().item()
+            total += fast(F.pad(x, (0, 0, 0, 32 - length)).to("weft")).cpu()[:length].std().item()
         else:
             total += encode(x.to("weft")).cpu().std().item()
     return total
@@ -90,7 +90,7 @@ def uncaptured(steps: int, is_mended: bool = False) -> float:
 
 def tiny(steps: int, is_mended: bool = False) -> float:
     """A recurrent cell that is written by hand."""
-    inputs, weight, total = _random(20, 4, 16), _random(16, 16) / 8, 0.0
+    inputs, weight, total = _random(50, 4, 16), _random(16, 16) / 8, 0.0
 
     def read_all(state: torch.Tensor) -> torch.Tensor:
         for x in inputs:

@@ -22,11 +22,11 @@ needs_front = pytest.mark.skipif(not front, reason="the missing front would be t
 # The steps, and words of the problem and of the remedy. Each cause leads the next several times
 # over, and is sampled dozens of times, so the machine's load does not change the order.
 SLOW = {
-    "reads": (2000, "read on the host every few operators", "torch.where"),
-    "shapes": (1500, "shapes or the operators change", "Pad the inputs"),
+    "reads": (800, "read on the host every few operators", "torch.where"),
+    "shapes": (700, "shapes or the operators change", "Pad the inputs"),
     "fallback": (1500, "_fake_quantize_learnable_per_tensor_affine", "other operators"),
     "uncaptured": (200, "read on the host keeps changing", "read it outside"),
-    "tiny": (1000, "one at a time", "@torch_weft.compile"),
+    "tiny": (500, "one at a time", "@torch_weft.compile"),
     "copies": (1500, "copied between the CPU and the device", "once, before the loop"),
 }
 
@@ -52,7 +52,7 @@ def test_the_first_item_is_a_missing_front():
     source = """
         import torch_weft
         from benchmarks.slow_programs import no_front
-        no_front(100)
+        no_front(40)
         print(torch_weft.explain(), end="\\n\\n")
         """
     line, text = first_item(run_python(source, WEFT_NATIVE="0").stdout)
@@ -95,6 +95,15 @@ def test_generate_gets_advice_of_its_own():
     model.generate(torch.tensor([[1, 2]]).to("weft"), min_new_tokens=6, max_new_tokens=6)
     first = torch_weft.explain().findings[0]
     assert "wait_for_compiles" in first.remedy and first.sites[0].startswith(__file__)
+
+
+def test_a_read_after_each_replay_is_no_fault():
+    step, x = torch_weft.compile(torch.tanh), torch.ones(2).to("weft")
+    for number in range(2000):
+        if number == 4:
+            torch_weft.reset_metrics()
+        step(x).sum().item()
+    assert not any("read on the host" in f.problem for f in torch_weft.explain().findings)
 
 
 def test_moving_a_model_is_no_fault():

@@ -36,6 +36,10 @@ class Meter:
         self._next_samples[kind] = progress + _SAMPLE_INTERVAL
         return True
 
+    def forget_gap(self) -> None:
+        """The time since the last call has been counted elsewhere."""
+        self._last_end = 0.0
+
     def read(self) -> Reading:
         return list(self._totals)
 

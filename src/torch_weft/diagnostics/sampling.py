@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch_weft.diagnostics import costs
 from torch_weft.diagnostics.costs import Cause
 from torch_weft.diagnostics.meter import Kind, Reading, meter
+from torch_weft.diagnostics.metrics import counters
 from torch_weft.internals.interop_names import is_moving_a_module
 from torch_weft.runtime.front import absence
 
@@ -20,13 +21,14 @@ _RECENT_SEQUENCES = 16
 
 PYTHON = Cause(
     "Python issues the operators one at a time, at every step.",
-    "Put @torch_weft.compile on the function that does one whole step.",
+    "Put @torch_weft.compile on the function that does one whole step. It should have a hundred "
+    "operators or more, and the job must outlast some seconds of compiling.",
 )
 READS = Cause(
     "A value is read on the host every few operators, as by item() or `if tensor:`. The work "
     "between two reads is too small for a program.",
     "Keep the value in a tensor: add it up there, choose with torch.where, and read it after the "
-    "loop. Then put @torch_weft.compile on many turns of the loop.",
+    "loop. Then put @torch_weft.compile on many turns at once.",
 )
 NEW_SHAPES = Cause(
     "The shapes or the operators change from step to step, so no program gets used again.",
@@ -81,6 +83,7 @@ class Sampler:
     def reset(self) -> None:
         self._start = meter.read()
         self._readings = [self._start for _ in Kind]  # at each kind's last sample
+        self._replays = [counters.replays for _ in Kind]  # likewise
         self._fingerprints = collections.deque[int](maxlen=_RECENT_SEQUENCES)
 
     def since_reset(self) -> Window:
@@ -96,19 +99,22 @@ class Sampler:
 
     def sample(self, kind: int) -> None:
         earlier, self._readings[kind] = self._readings[kind], meter.read()
+        replays, self._replays[kind] = self._replays[kind], counters.replays
         if not costs.is_cause_known():
-            cause, seconds = self._judge(Kind(kind), Window.between(earlier, self._readings[kind]))
+            window = Window.between(earlier, self._readings[kind])
+            cause, seconds = self._judge(Kind(kind), window, replays != counters.replays)
             if seconds > 0:
                 costs.charge(cause, seconds)
 
-    def _judge(self, kind: Kind, window: Window) -> tuple[Cause, float]:
+    def _judge(self, kind: Kind, window: Window, has_replayed: bool) -> tuple[Cause, float]:
         if kind is Kind.COPY:
             return COPIES, window.inside[kind] * (not is_moving_a_module())
         if absence:
             return NO_FRONT, window.overhead(kind)
-        if kind is Kind.READ or window.has_many_reads:  # only a read's sample has the read's line
+        has_many_reads = window.has_many_reads and not has_replayed  # a replay is many operators
+        if kind is Kind.READ or has_many_reads:  # only a read's sample has the read's line
             lost = sum(map(window.overhead, (Kind.DIRECT, Kind.RECORDED, Kind.READ)))
-            return READS, lost * (kind is Kind.READ and window.has_many_reads)
+            return READS, lost * (kind is Kind.READ and has_many_reads)
         if kind is Kind.DIRECT and len(set(self._fingerprints)) > _RECENT_SEQUENCES // 2:
             return NEW_SHAPES, window.overhead(kind) + _SHARE_SAVED_BY_A_PROGRAM * window.arithmetic
         return PYTHON, window.overhead(kind)

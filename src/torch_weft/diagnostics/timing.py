@@ -7,6 +7,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import ParamSpec, TypeVar
 
+from torch_weft.diagnostics.meter import meter
+
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -50,6 +52,7 @@ class timed:
             taken = uncounted_time() - self._start
             seconds[self._activity] += taken
             _this_thread.counted += taken
+            meter.forget_gap()
 
     def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         @functools.wraps(function)

@@ -272,6 +272,7 @@ PYBIND11_MODULE(_front, module) {
 
   py::class_<Meter, std::unique_ptr<Meter, py::nodelete>>(module, "Meter")
       .def("read", &Meter::read)
+      .def("forget_gap", &Meter::forget_gap)
       .def("note", [](Meter& self, int kind, double seconds) {
         Clock::time_point end = Clock::now();
         auto time = std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));

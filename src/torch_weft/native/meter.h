@@ -29,6 +29,9 @@ class Meter {
     return true;
   }
 
+  // The time since the last call has been counted elsewhere.
+  void forget_gap() { last_end_ = 0; }
+
   // For each kind: its calls, the seconds in them, and the seconds just before them.
   std::array<std::tuple<int64_t, double, double>, 4> read() const {
     auto seconds = [](Clock::rep ticks) {
