@@ -21,6 +21,7 @@ SECONDS = 525
 SHARE_OF_CHECKS = 0.4
 LEAST_FOR_A_STAGE = 5
 WORKLOADS = "gpt llama-bfloat16 cnn bert resnet llama-training mlp rnn sim"  # until time is up
+JOBS = "words digits"  # they need no download
 DEVICE_TESTS = {
     "cases": "core/test_cases.py",
     "memory": "core/test_ownership.py core/test_faults.py",
@@ -46,10 +47,14 @@ def checks(is_rehearsal):
 
 
 def benchmarks(is_rehearsal):
+    """The whole jobs come first, since they are what a user would try."""
+    job = "benchmarks --sections jobs --engines weft"
+    job += " --parts 1" if is_rehearsal else " --gpu"
     command = "benchmarks --sections hot --rounds 1 --engines inductor weft weft-compile"
     command += "" if is_rehearsal else " --gpu"
     names = ["sim"] if is_rehearsal else WORKLOADS.split()
-    return {f"benchmark-{name}": f"{command} --workloads {name}" for name in names}
+    stages = {f"job-{name}": f"{job} --only {name}" for name in JOBS.split()}
+    return stages | {f"benchmark-{name}": f"{command} --workloads {name}" for name in names}
 
 
 def check_operators(count):

@@ -13,21 +13,25 @@ import torch
 
 import torch_weft
 from tests.helpers import assert_same, forget_everything
+from torch_weft.compiler import pipeline
 from torch_weft.dispatch.tensors import locate
+from torch_weft.graph.layout import layout_of
 from torch_weft.platforms import CUDA
 from torch_weft.platforms.cpu import Cpu
 from torch_weft.platforms.cuda import cold_attention
-from torch_weft.runtime import backend
+from torch_weft.runtime import backend, interpreter
 
 pytestmark = pytest.mark.usefixtures("by_counts")
 
 
-@pytest.mark.parametrize("form", ["plain", "causal", "masked"])
-def test_cold_attention_is_the_cpus(form):
+@pytest.mark.parametrize("most_scores", [99, 14], ids=["whole", "in blocks"])
+@pytest.mark.parametrize("form", ["plain", "causal", "masked", "padded"])
+def test_cold_attention_is_the_cpus(form, most_scores, monkeypatch):
+    monkeypatch.setattr(cold_attention, "_MOST_SCORES", most_scores)
     query, grad = torch.randn(2, 2, 4, 5, 8)
     key, value = torch.randn(2, 2, 2, 7, 8)
     mask = torch.randn(2, 1, 5, 7).index_fill(2, torch.tensor(1), -math.inf)
-    options = {"attn_mask": mask if form == "masked" else None, "scale": 0.3}
+    options = {"attn_mask": {"masked": mask, "padded": mask[:, :, :1]}.get(form), "scale": 0.3}
 
     def both_ways(forward, backward):
         saved = forward(query, key, value, 0.0, form == "causal", **options)
@@ -35,6 +39,19 @@ def test_cold_attention_is_the_cpus(form):
 
     expected = both_ways(*(getattr(torch.ops.aten, name) for name in cold_attention.KERNELS))
     assert_same(both_ways(*cold_attention.KERNELS.values()), expected)
+
+
+def test_cold_attention_never_holds_all_scores():
+    x = torch.randn(1, 1, 4096, 2)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        cold_attention.gradients(x, x, x, x, *cold_attention.attend(x, x, x), 0.0, False)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 << 20
+
+
+def test_an_auxiliary_result_that_cuda_leaves_empty_gets_its_recorded_layout():
+    """As `log_sigmoid_forward`'s buffer."""
+    layout = layout_of(torch.ones(2, 3))
+    assert interpreter.adopt(torch.empty(0), layout).as_tensor().shape == (2, 3)
 
 
 class Lagging(Cpu):
@@ -94,6 +111,15 @@ def test_pytorchs_queued_reads_end_before_a_launch_overwrites_their_memory(laggi
     lagging.queued.append(lambda: seen.append(torch_weft.metrics().executions))
     assert x.add_(1).sum().item() == 3 * 4096
     assert seen == [executions]
+
+
+def test_pytorchs_cache_is_emptied_before_the_autotuner_runs(lagging, monkeypatch):
+    order, compile = [], pipeline.compile
+    monkeypatch.setattr(lagging, "before_launch", lambda _, needs_room: order.append(needs_room))
+    monkeypatch.setattr(pipeline, "compile", lambda *a: order.append("compile") or compile(*a))
+    with torch_weft.configure(disk_cache=False):
+        assert torch.ones(7, 3).to("weft").neg().sum().item() == -21
+    assert order[:2] == [True, "compile"]
 
 
 def test_memory_that_pytorch_views_is_never_donated(lagging):
