@@ -1,7 +1,29 @@
-"""The exported model and its file, as docs/jax-and-export.md describes them.
+"""The exported model and its file.
 
 This file imports only NumPy, the standard library and, once it has a model, JAX. Copy it to where
 PyTorch is not installed, and call `load_exported`.
+
+Version 1 of the format is a ZIP archive without compression or pickle, whose checksums detect
+damage. Its members:
+
+    manifest.json   The fields below.
+    programs/N      A serialized `jax.export.Exported`. JAX's compatibility guarantees say which
+                    versions of JAX read it: https://docs.jax.dev/en/latest/export/export.html
+    weights/N       An array's bytes, row-major and little-endian.
+
+The manifest's fields:
+
+    format, version     "torch-weft-export" and 1.
+    weights             By name: `file`, `dtype` and `shape`. Parameters and buffers keep their
+                        names, and tied ones are stored once. Others are named `<constant N>`.
+    programs            A list. Run the first whose input types fit; a symbolic size fits 2 and up.
+    programs[].file     A function `(*weights, *inputs) -> (*outputs, status)`. Call it with
+                        `jax_enable_x64` on.
+    programs[].weights  The names of the weights that it takes, in order.
+    programs[].outputs  The nest of results: "array" for the next output, {"tuple": [...]},
+                        {"list": [...]}, {"dict": [[key, nest], ...]} or {"value": constant}.
+    programs[].checks   An exception's name and a message for each row of `status`. A row is
+                        `(failed, *details)`, and the details fill the `{}` in the message.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Makes activation checkpointing save memory.
 
 In one program XLA would merge a recomputation with the forward pass that it repeats, or run it
-early, and so keep every activation. A fence on its inputs makes it wait for the gradients.
+early, and so keep every activation. On the CPU an optimization barrier does not stop that. A fence
+on its inputs makes it wait for the gradients.
 """
 
 from collections.abc import Callable, Sequence
