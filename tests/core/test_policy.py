@@ -18,18 +18,18 @@ def record_of(segment):
 
 @pytest.fixture
 def record(compiled):
-    """It has taken all of a job of 100 seconds. Its compile takes 10, or 4 in pieces."""
+    """It has taken all of a job of 100 seconds. Its compile takes 10, or 6 in pieces."""
     kept = torch.ones(3).to("weft") + 1
     record = record_of(session.pending_work())
     assert kept.sum().item() == 6
     record.state, record.runs, record.seconds, record.last_run = State.UNCOMPILED, 50, 100.0, 100.0
-    record.whole_cost, record.build = 10.0, Build([], {}, missing_cost=4.0)
+    record.whole_cost, record.build = 10.0, Build([], {}, missing_cost=6.0)
     return record
 
 
 def budget(**changes):
     """The record's price is then 4 seconds, of the 10 that may be spent."""
-    return Budget(**{"start": 0.0, "cores": 2, "jax_start": 1.0, "process_start": 3.0} | changes)
+    return Budget(**{"start": 0.0, "cores": 2, "jax_start": 1.0, "process_start": 1.0} | changes)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_what_is_asked_for_skips_the_budget(record):
 def test_the_whole_follows_its_pieces_once_that_would_have_paid(record):
     record.state, record.build = State.IN_PIECES, Build([], {record.graph: object()})
     assert decide(record, budget(), 100.0) is State.COMPILING_WHOLE
-    record.seconds, record.demand = 60.0, Demand.ANY_PROGRAM
+    record.seconds, record.demand = 50.0, Demand.ANY_PROGRAM
     assert decide(record, budget(), 100.0) is State.IN_PIECES
     record.demand = Demand.BEST_PROGRAM
     assert decide(record, budget(), 100.0) is State.COMPILING_WHOLE

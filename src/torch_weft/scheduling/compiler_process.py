@@ -25,7 +25,7 @@ from torch_weft.runtime.options import options
 from torch_weft.scheduling.worker import Job
 
 START_SECONDS = 3.0  # of one core, to import PyTorch and JAX
-LONGEST_IN_A_THREAD = 1.0  # a compile that is not worth that start
+LONGEST_IN_A_THREAD = 5.0  # a compile that is not worth that start: a sixth of it holds the GIL
 _OWN_BYTES = 600 << 20
 _SILENT_SECONDS = 300.0  # after which whatever was started is taken for something else
 
