@@ -164,3 +164,16 @@ def test_values_that_python_has_never_seen_are_counted():
 def test_the_front_is_chosen_before_the_import():
     with pytest.raises(RuntimeError, match="WEFT_NATIVE"):
         torch_weft.configure(native=not options.native)
+
+
+@pytest.mark.parametrize("invert", [False, True])
+def test_membership_among_many_integers_is_the_cpus(invert):
+    extreme = torch.iinfo(torch.int64)
+    elements = torch.cat([torch.arange(-3000, 3000), torch.tensor([extreme.min, extreme.max])])
+    for candidates in ([5], [-3000, 7, 7, 2999], [extreme.min], [extreme.max], [0, 10**9], []):
+        candidates = torch.tensor(candidates, dtype=torch.long)
+        for x in (elements, elements.view(2, -1), elements.view(2, -1).T):
+            expected = torch.isin(x, candidates, invert=invert)
+            with torch_weft.configure(mode="direct"):
+                actual = torch.isin(x.to("weft"), candidates.to("weft"), invert=invert)
+            assert torch.equal(actual.cpu(), expected) and actual.stride() == expected.stride()

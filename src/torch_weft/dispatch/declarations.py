@@ -8,8 +8,8 @@ from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.dtypes import DTYPES
 from torch_weft.compiler.rules.table import ALL, COMPOSITES, Rule, find_rule
 from torch_weft.diagnostics.sampling import sampler
-from torch_weft.dispatch import cuda_dtypes, memory
-from torch_weft.dispatch.direct_draws import stand_in_for
+from torch_weft.dispatch import cuda_dtypes, direct_membership, memory
+from torch_weft.dispatch.direct_draws import stand_in_for, twin_of
 from torch_weft.dispatch.signatures import may_vary
 from torch_weft.dispatch.tensors import cell_over
 from torch_weft.graph.nodes import NEXT_OUTPUT
@@ -38,6 +38,7 @@ _WHOLE_IN_ATEN = (
     *("_unique", "_unique2", "unique_consecutive", "unique_dim"),
     *("bincount", "equal", "repeat_interleave"),
 )
+_FASTER_KERNELS = {aten.isin.Tensor_Tensor: direct_membership.isin}
 _WITH_COMPOSITES = {form for op in COMPOSITES for form in (op, *schemas.in_place_forms(op))}
 
 
@@ -59,10 +60,11 @@ def _declare(op: OpOverload, rule: Rule | None) -> None:
     only_records = rule is not None and op not in _WITH_COMPOSITES
     is_direct = is_plain and (only_records or name in _WHOLE_IN_ATEN) and has_kernel_on("CPU", op)
     draws = rule and schemas.is_functional(op) and rule.torch_kernel
+    faster = twin_of(op, _FASTER_KERNELS[op]) if op in _FASTER_KERNELS else ""
     front.stand_before(
         schema(op).name,
         schema(op).overload_name,
-        stand_in_for(op, draws) if draws else "",
+        stand_in_for(op, draws) if draws else faster,
         getattr(front.Role, _ROLES.get(op, "OPERATOR")),
         _mask(may_vary(argument, varying) for argument in arguments),
         _mask(schemas.is_written(argument) or argument.name in mutates for argument in arguments),

@@ -19,10 +19,15 @@ _library = torch.library.Library("weft_draws", "DEF")
 
 def stand_in_for(op: OpOverload, torch_kernel: Kernel) -> str:
     """The name of an operator with the same schema, whose CPU kernel draws from weft's stream."""
+    declined = None if len(schema(op).returns) == 1 else [None] * len(schema(op).returns)
+    return twin_of(op, functools.partial(_draw, torch_kernel, declined))
+
+
+def twin_of(op: OpOverload, kernel: Kernel) -> str:
+    """The name of a new operator with the same schema, and this for its CPU kernel."""
     name, text = str(op).replace(".", "_"), str(schema(op))
     _library.define(name + text[text.index("(") :])
-    declined = None if len(schema(op).returns) == 1 else [None] * len(schema(op).returns)
-    _library.impl(name, functools.partial(_draw, torch_kernel, declined), "CPU")
+    _library.impl(name, kernel, "CPU")
     return f"weft_draws::{name}"
 
 
