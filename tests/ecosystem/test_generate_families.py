@@ -59,12 +59,16 @@ def test_beams_run_as_a_program(family):
     "family",
     [
         "gemma2",
-        *(pytest.param(x, marks=slow) for x in ("falcon_h1", "t5gemma:seq2seq", "whisper:seq2seq")),
+        *(
+            pytest.param(x, marks=slow)
+            for x in ("mistral", "falcon_h1", "t5gemma:seq2seq", "whisper:seq2seq")
+        ),
     ],
 )
 def test_a_window_fills_on_the_way(family, beams, cache):
     options = {"new": WINDOW + 4, "num_beams": beams, "cache_implementation": cache}
     assert assert_decodes_like_the_cpu(tiny_model(family), (4, 5), **options) >= 16
+    assert torch_weft.metrics().captures <= 4
 
 
 @pytest.mark.parametrize("family", ["gemma2", "falcon_h1", "qwen4_text", "t5:seq2seq"])

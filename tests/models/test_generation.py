@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import torch_weft
+from tests.families import assert_decodes_like_the_cpu, tiny_model
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.usefixtures("by_counts")
@@ -18,18 +19,6 @@ FAMILIES = {
     "llama": {"intermediate_size": 128, "num_key_value_heads": 2},
     "mistral": {"intermediate_size": 128, "num_key_value_heads": 2, "sliding_window": 12},
     "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
-}
-
-
-SMALL = {
-    "intermediate_size": 128,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "sliding_window": None,
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0),
 }
 
 
@@ -75,21 +64,6 @@ def test_decoding_replays_by_itself_for_any_prompt(cache):
     assert tokens(restored, 6, cache_implementation=cache) == tokens(on_cpu, 6)
 
 
-REPLAYED = ["cohere", "gemma", "glm4", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"]
-REPLAYED += ["olmo", "olmo2", "phi", "qwen2", "qwen3", "qwen3_moe", "smollm3", "stablelm"]
-
-
-@pytest.mark.parametrize("family", REPLAYED)
-def test_common_families_replay_with_the_default_cache(family):
-    on_cpu, on_weft = models(family, SMALL)
-    options = {"return_dict_in_generate": True, "output_logits": True}
-    for length in (6, 8):  # with no padding, and with some
-        expected = torch.stack(generated(on_cpu, length, **options).logits)
-        actual = torch.stack(generated(on_weft, length, **options).logits)
-        torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-4)
-    assert torch_weft.metrics().replays >= 20, torch_weft.explain()
-
-
 def test_a_model_whose_biases_depend_on_the_caches_length():
     on_cpu, on_weft = models("falcon", {"alibi": True, "multi_query": False})
     assert tokens(on_weft, 8) == tokens(on_cpu, 8)
@@ -124,3 +98,10 @@ def test_pefts_adapters_are_switched_between_answers(cache):
     expected, actual = map(program, models("llama"))
     assert_same(actual, expected, rtol=1e-4, atol=1e-4)
     assert torch_weft.metrics().replays >= 80, torch_weft.explain()
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_an_encoder_decoder_with_an_adapter_replays(beams):
+    lora = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=2, init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model("t5:seq2seq"), lora).eval()
+    assert assert_decodes_like_the_cpu(model, num_beams=beams) >= 11

@@ -59,6 +59,8 @@ class Plan:
             longest = max((layer.keys.shape[2] for layer in padded), default=0)
             self.width = 0 if is_users else longest  # its owner expects its tensors to stay
             padded = [layer for layer in padded if layer.keys.shape[2] == self.width]
+        if not padded:
+            self._padding.remove()  # a window has filled
         self.stores = [store for layer in padded for store in padded_layers.stores_of(layer)]
         self.room = self.width and self._padding.room(self.width, self.stores)
 
