@@ -45,11 +45,11 @@ class Embedder:
         return self.embed_tokens(tokens)
 
     def warm_up(self):
-        """Each length is recorded twice, and a function's first call is not recorded."""
-        for length in LENGTHS:
-            for _ in range(3):
+        """Three calls record a length. After 32 replays, one more slow call checks them."""
+        for calls in (3, 40) if self.device == "weft" else (1,):
+            for length in sorted(LENGTHS * calls):
                 self.embed_tokens([0] * length)
-        torch_weft.wait_for_compiles()
+            torch_weft.wait_for_compiles()
 
 
 def main(argv=None):

@@ -88,6 +88,14 @@ def test_both_recordings_after_a_change_are_put_down_to_that_change():
     assert "scale" in problem
 
 
+@pytest.mark.parametrize(("count", "is_a_fault"), [(6, False), (16, True)])
+def test_a_few_shapes_are_no_fault(count, is_a_fault):
+    step = torch_weft.compile(torch.tanh)
+    for size in sorted([*range(1, count + 1)] * 3):
+        step(torch.ones(size).to("weft"))
+    assert any("change in shape" in f.problem for f in torch_weft.explain().findings) == is_a_fault
+
+
 def test_generate_gets_advice_of_its_own():
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -92,7 +92,12 @@ class Explanation:
             yield f"Events ({min(len(ranked), _MOST_EVENTS)} of {len(ranked)}):"
         for event, count in ranked[:_MOST_EVENTS]:
             times = f" ({count:,} times)" * (count > 1)
-            yield f"-  {event.kind} at {event.site}: {event.reason}{times}"
+            yield f"-  {event.kind} at {event.site}: {_abridged(event.reason)}{times}"
+
+
+def _abridged(text: str) -> str:
+    """The end of a reason says how it turned out."""
+    return text if len(text) <= 2 * _WIDTH else f"{text[:_WIDTH]} ... {text[-_WIDTH // 2 :]}"
 
 
 def _paragraph(text: str) -> str:

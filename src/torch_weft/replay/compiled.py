@@ -40,6 +40,8 @@ _RECORDINGS_BEFORE_PAUSE = 8  # in a row, with no replay to show for them
 _EVERY_SIGNATURE = None
 _CHANGING_READ = "a value that is read on the host keeps changing"
 _NEEDED_RECORDINGS = 3  # two that agree, and one that may find state still being made
+_FEW_SIGNATURES = 8  # whose recordings are no fault, since padding leads to them
+_OTHER_ARGUMENTS = "its arguments change in shape, dtype or Python value"
 _FIRST_PAUSE = 8  # calls; it doubles each time
 
 
@@ -131,7 +133,8 @@ class CompiledFunction:
             else:
                 with timed(Activity.COMPILING), charging_overhead(None) as cost:
                     reason = self._record(signature, recorder, args, kwargs)
-                    if self._recordings > _NEEDED_RECORDINGS:
+                    allowed = _FEW_SIGNATURES if reason.args[0] == _OTHER_ARGUMENTS else 1
+                    if self._recordings > allowed * _NEEDED_RECORDINGS:
                         cost.cause, cost.site = self._cause(reason), reason.site
             session.end_step("a compiled function returned")
             return recorder.result
@@ -206,7 +209,7 @@ class CompiledFunction:
         guards = [*(StateGuard(draft.watched) for draft in drafts), *(r.guard for r in replays)]
         drafts = [draft for draft, guard in zip(drafts, guards, strict=False) if guard.holds()]
         drafts = [draft for draft in drafts if draft.flags.hold()]
-        reason = Unreplayable("its arguments change in shape, dtype or Python value")
+        reason = Unreplayable(_OTHER_ARGUMENTS)
         if drafts and self._last_reason:  # the second recording has the cause of the first
             reason = Unreplayable(*self._last_reason)
         occasion = "to confirm the last recording" if drafts else "for new arguments"
