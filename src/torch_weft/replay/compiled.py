@@ -129,7 +129,8 @@ class CompiledFunction:
         try:
             recorder = Recorder(self._function, self._lessons)
             if due:
-                self._recheck(due, recorder, args, kwargs)
+                with timed(Activity.COMPILING):
+                    self._recheck(due, recorder, args, kwargs)
             else:
                 with timed(Activity.COMPILING), charging_overhead(None) as cost:
                     reason = self._record(signature, recorder, args, kwargs)
@@ -243,7 +244,6 @@ class CompiledFunction:
         held = Held(replay, recording.dependencies, replay.device_parts())
         _remember(self._replays, signature, [held, *others[: _MAX_VARIANTS - 1]])
 
-    @timed(Activity.COMPILING)
     def _recheck(self, replay: Replay, recorder: Recorder, args: Args, kwargs: Kwargs) -> None:
         """Every guard holds, so a recording that differs shows state that no guard covers."""
         events.note("capture", "recorded again, to compare with its replays")
