@@ -30,6 +30,7 @@ FAMILIES = {
 # The first pattern that matches a field's name gives its greatest value.
 _SIZES = {
     r"num_kv_shared_layers": 0,
+    r"num_filters": 4,
     r"first_k_dense_replace|num_dense_layers|.*layer_(offset|index_start|start_index)": 1,
     r"n_groups?|mamba_n_groups|topk_group|num_expert_group|o_groups": 1,
     r".*layer_(index_end|end_index)": 1,
@@ -48,23 +49,26 @@ _SIZES = {
     r"mamba_d_ssm|attention_hidden_size": 2 * WIDTH,
     r".*(hidden|intermediate|embedding|forward)_(size|dim).*|.*(ffn|mlp|emb|embed|proj)_dim": WIDTH,
     r"d_model|n_embd|d_ff|dff|dim_ff|d_inner|lru_width": WIDTH,
-    r".*(output|input|in|out)_dim|.*_channels?": WIDTH,
+    r".*(output|input|in|out)_dim|.*_channels?|adapter_input_size": WIDTH,
 }
 
 
 # What a default config leaves open, or what its sizes must satisfy beyond those patterns.
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _MIXED = ["linear_attention", "full_attention"]
-_INDEX = {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": HEAD, "index_topk": 2048}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": HEAD, "budget": 2048, "compress_ratio": 4}
 _SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}
     },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, "layer_types": None},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": _MIXED},
+    "hrm_text": {"num_hidden_layers": 16},
     "hunyuan_v1_dense": {"head_dim": HEAD},
     "hunyuan_v1_moe": {"head_dim": HEAD},
     "inkling2_loop_text": {"n_layers_per_attn_res_block": 1},
@@ -74,13 +78,14 @@ _SETTINGS = {
     "mamba2": {"num_heads": 2 * WIDTH // HEAD},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "ministral": {"head_dim": HEAD},
+    "moonshine_streaming": {"num_key_value_heads": HEADS},
     "nemotron": {"num_key_value_heads": HEADS},
-    "nemotron_h": {"layers_block_type": [*_MIXED, "moe"]},
-    "qwen4_exp_text": _INDEX,
+    "nemotron_h": {"layers_block_type": [*_MIXED, "moe"], "num_key_value_heads": HEADS},
+    "qwen4_exp_text": {f"indexer_{name}": value for name, value in _INDEXER.items()},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "rwkv": {"attention_hidden_size": WIDTH},
-    "xlstm": {"hidden_size": 128},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2},
 }

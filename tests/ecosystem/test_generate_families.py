@@ -136,4 +136,4 @@ def test_a_model_that_picks_among_its_keys_breaks_ties_as_on_the_cpu():
 
 def test_a_model_that_reads_its_length_says_so():
     assert not assert_decodes_like_the_cpu(tiny_model("trocr"))
-    assert "the number of tokens" in str(torch_weft.metrics().uncaptured)
+    assert "reads a count" in str(torch_weft.metrics().uncaptured)

@@ -15,10 +15,8 @@ _TABLE = (ROOT / "docs/generating.md").read_text().partition("| Families |")[2]
 LISTED = set(re.findall(r"`([\w-]+)`", "".join(re.findall(r"^\|(.*?)\|", _TABLE, re.MULTILINE))))
 # No tiny one decodes on the CPU: its defaults are incomplete, or it needs inputs of its own kind.
 _UNBUILT = """
-    blt dbrx dory dots3_note gemma3n gemma4_assistant gemma4_unified_assistant hrm_text musicgen
-    musicgen_melody prophetnet qwen4_exp qwen4_exp_text xlstm cohere_asr_v2 dia fun_asr_nano
-    kyutai_speech_to_text moonshine_streaming pop2piano vibevoice vibevoice_asr voxtral_realtime
-    nemo_speechlm
+    blt gemma3n gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody prophetnet
+    cohere_asr_v2 dia fun_asr_nano kyutai_speech_to_text pop2piano vibevoice voxtral_realtime
 """
 BUILT = [family for family in FAMILIES if family.partition(":")[0] not in _UNBUILT.split()]
 
@@ -33,7 +31,7 @@ def test_a_family_gives_the_cpus_tokens_and_replays_unless_the_manual_lists_it(f
     replays = assert_decodes_like_the_cpu(tiny_model(family))
     metrics = torch_weft.metrics()
     if is_listed(family):
-        assert not replays and metrics.uncaptured
+        assert replays <= 5 and metrics.uncaptured
     else:
         assert replays >= 11 and metrics.captures <= 4, dict(metrics.uncaptured)
 

@@ -132,8 +132,8 @@ def _rehearse(
     if not agree(outputs, cache, copy.finish(tensors, rehearsal.result), copy.cache):
         raise Unreplayable(DISAGREES)
     for answer in padded.answers:
-        if type(answer.value) is int and answer.value in (copy.plan.length, copy.plan.length + 1):
-            raise Unreplayable("it reads the number of tokens on the host", answer.site)
+        if type(answer.value) is int:  # the next step's would differ
+            raise Unreplayable("it reads a count, as of its tokens, on the host", answer.site)
     watched = {seen.place.identity: seen for seen in (*true.watched, *padded.watched)}
     padded.watched, padded.locks = list(watched.values()), list({*true.locks, *padded.locks})
     padded.flags = Flags(*map(operator.add, true.flags, padded.flags))
