@@ -60,8 +60,12 @@ $(VISION_VENV)/installed: pyproject.toml
 	$(VISION_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm==1.0.32 jax==0.10.2 pytest --editable .
 	touch $@
 
+# Hundreds of tiny programs, which compile sooner without LLVM's optimizer.
+FAMILIES := tests/models/test_families.py
+
 test-models: native $(VENV)/installed-models $(VISION_VENV)/installed
-	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)
+	$(BIN)/pytest -q $(filter-out $(FAMILIES),$(wildcard tests/models/test_*.py)) $(ARGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q $(FAMILIES) $(ARGS)
 	$(VISION_VENV)/bin/python -m torch_weft --build
 	$(VISION_VENV)/bin/pytest -q tests/models/vision/test_*.py $(ARGS)
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import torch_weft
-from tests.families import WINDOW, assert_decodes_like_the_cpu, decoded, tiny_model
+from tests.families import WIDTH, WINDOW, assert_decodes_like_the_cpu, decoded, tiny_model
 from tests.helpers import assert_same
 from torch_weft.integrations import decoder
 
@@ -137,3 +137,27 @@ def test_a_model_that_picks_among_its_keys_breaks_ties_as_on_the_cpu():
 def test_a_model_that_reads_its_length_says_so():
     assert not assert_decodes_like_the_cpu(tiny_model("trocr"))
     assert "reads a count" in str(torch_weft.metrics().uncaptured)
+
+
+def test_no_memory_for_a_trial_costs_only_speed():
+    with mock.patch.object(decoder.Step, "for_trial", side_effect=torch.OutOfMemoryError):
+        assert not assert_decodes_like_the_cpu(tiny_model("t5:seq2seq"))
+
+
+@pytest.mark.parametrize("family", ["t5:seq2seq", "speech_to_text:seq2seq"])
+def test_sources_of_many_lengths_with_no_mask(family):
+    """A mask can be made up for text. That for sound would be shortened, which a trial shows."""
+
+    def program(device):
+        model, results = tiny_model(family).to(device), []
+        options = {"min_new_tokens": 5, "max_new_tokens": 5, "output_logits": True}
+        for length in (9, 11, 12, 7):
+            states = torch.randn(1, length, WIDTH, generator=torch.Generator().manual_seed(length))
+            source = transformers.modeling_outputs.BaseModelOutput(states.to(device))
+            result = model.generate(encoder_outputs=source, return_dict_in_generate=True, **options)
+            results.append(result.logits)
+        return results
+
+    assert_same(program("weft"), program("cpu"), rtol=1e-4, atol=1e-4)
+    assert torch_weft.metrics().captures == 4
+    assert torch_weft.metrics().replays >= (12 if family == "t5:seq2seq" else 3)

@@ -1,7 +1,4 @@
-"""Every causal and sequence-to-sequence family gives the CPU's tokens, and nine in ten replay.
-
-With `XLA_FLAGS=--xla_backend_optimization_level=0`, which turns LLVM's optimizer off, it is faster.
-"""
+"""Every causal and sequence-to-sequence family gives the CPU's tokens, and nine in ten replay."""
 
 import re
 

@@ -100,14 +100,14 @@ class Decoder:
                 return outputs
             if (outputs := self._replay(model, step, variants)) is not MISS:
                 return outputs
-        padding.remove()
+        was_padded = padding.remove()
         self._pause -= 1
         if step is None or not self._is_worth_learning(step):
             return model(**inputs)
         if not self._learning.acquire(blocking=False):
             return model(**inputs)
         try:
-            return self._learn(model, Step(inputs, padding), signature)
+            return self._learn(model, Step(inputs, padding) if was_padded else step, signature)
         finally:
             self._learning.release()
 

@@ -96,7 +96,12 @@ def trial() -> Iterator[None]:
 
 def learn(model: torch.nn.Module, step: Step) -> tuple[object, Replay | str]:
     """Take the true step. Gives its outputs, and a replay or the reason why there is none."""
-    copy, watch = step.for_trial(), _Watch(call_plain, is_rehearsal=False)
+    try:
+        with trial():
+            copy = step.for_trial()
+    except Unreplayable as obstacle:  # such as a want of memory
+        return model(**step.inputs), str(obstacle)
+    watch = _Watch(call_plain, is_rehearsal=False)
     watch.overlook(step)  # the cache is the step's to change
     try:
         true = watch.watch(model, step, step.true_arguments())

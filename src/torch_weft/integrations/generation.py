@@ -78,11 +78,11 @@ def _may_replay(model: Any, inputs: Kwargs, config: object) -> bool:
     layers = layers_of(halves(cache_among(inputs))[0])
     if options.mode != "auto" and not any(map(is_static, layers)):
         return False
-    from transformers.generation.utils import ALL_CACHE_NAMES
+    from transformers.generation.utils import ALL_CACHE_NAMES, GenerationMixin
 
     static = dict.fromkeys(ALL_CACHE_NAMES, types.SimpleNamespace(is_compileable=True))
     before = os.environ.get(_TOKENIZER_THREADS)
-    verdict = type(model)._valid_auto_compile_criteria(_OnCuda(model), static, config)
+    verdict = GenerationMixin._valid_auto_compile_criteria(_OnCuda(model), static, config)
     os.environ.pop(_TOKENIZER_THREADS, None)
     os.environ.update({} if before is None else {_TOKENIZER_THREADS: before})
     return bool(verdict)

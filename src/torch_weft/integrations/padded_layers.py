@@ -107,13 +107,16 @@ def length_of(layer: Any) -> int:
 
 def stand_in_for(layer: Any) -> type[StandIn] | None:
     """Of a layer that has keys. None if it needs none."""
-    if not _keeps_plain_keys(type(layer)) or getattr(layer, "record_past", False):
-        raise Unreplayable(f"its cache has a {type(layer).__name__}")
+    kind: type = type(layer)
+    counter = counter_of(layer)
+    is_known = _keeps_plain_keys(kind) and (counter is None or hasattr(layer, counter))
+    if not is_known or getattr(layer, "record_past", False):
+        raise Unreplayable(f"its cache has a {kind.__name__}")
     if not all(is_device_tensor(x) and x.ndim == 4 for x in (layer.keys, layer.values)):
         raise Unreplayable("its cache is not on the device, or not laid out by heads")
-    if counter_of(layer) and hasattr(layer, "compressed_states"):
+    if counter and hasattr(layer, "compressed_states"):
         raise Unreplayable("its cache keeps summaries of what has left a window")
-    if not counter_of(layer):
+    if not counter:
         return None if is_static(layer) else Growing
     if is_static(layer):
         return Rolling if length_of(layer) >= layer.max_cache_len else Filling
@@ -129,10 +132,11 @@ def stores_of(layer: Any) -> list[Store]:
     return stores
 
 
+@functools.cache
 def _keeps_plain_keys(kind: type) -> bool:
     """Any other `update` may do what one trial does not show, such as quantize now and then."""
     from transformers import cache_utils
 
     plain = "DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer"
-    owner = next(base for base in kind.__mro__ if "update" in vars(base))
+    owner = next((base for base in kind.__mro__ if "update" in vars(base)), object)
     return kind.__module__ == cache_utils.__name__ and owner.__name__ in plain

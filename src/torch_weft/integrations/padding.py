@@ -109,11 +109,13 @@ class Padding:
     def _current(self) -> list[_Backing]:
         return [x for x in self._backings.values() if x.store.holder.get(x.store.name) is x.shown]
 
-    def remove(self) -> None:
-        """Leave the cache with contiguous tensors of its own, as the model's own steps do."""
-        for store, _, shown in self._current():
+    def remove(self) -> bool:
+        """Give the cache contiguous tensors of its own, as true steps do. False if it had them."""
+        current = self._current()
+        for store, _, shown in current:
             store.holder[store.name] = shown.clone(memory_format=torch.contiguous_format)
         self._backings.clear()
+        return bool(current)
 
     @contextlib.contextmanager
     def exposed(self) -> Iterator[None]:

@@ -52,8 +52,6 @@ class Plan:
             padded = [layer for layer, stand_in in stand_ins if stand_in is Growing]
             width = self.length + 1 if stand_ins else getattr(masks, "shape", (0,))[-1]
             self.width = width if padded or masks is not None else 0
-            if masks is None and padded and len(padded) == len(stand_ins):
-                masks = self._supply_mask(mask_name, width)
         else:
             padded = [layer for layer, stand_in in stand_ins if stand_in is not Rolling]
             longest = max((layer.keys.shape[2] for layer in padded), default=0)
@@ -63,6 +61,8 @@ class Plan:
             self._padding.remove()  # a window has filled
         self.stores = [store for layer in padded for store in padded_layers.stores_of(layer)]
         self.room = self.width and self._padding.room(self.width, self.stores)
+        if self.grows and masks is None and 0 < len(padded) == len(stand_ins):
+            self._supply_mask(mask_name, self.width, self.room)
 
         for layer in layers:
             # Or transformers would leave out the mask, for a layer that the model does not use.
@@ -79,13 +79,14 @@ class Plan:
             if mask.shape[-1:] == (self.width,):
                 self._pad(mask, _padded_mask, mask, self.room)
 
-    def _supply_mask(self, name: str, length: int) -> torch.Tensor | None:
+    def _supply_mask(self, name: str, length: int, room: int) -> bool:
         """A model that is given none may make one, for which it needs the length on the host."""
         if name not in self._padding.parameters:
-            return None
-        mask = torch.ones(self._tokens.shape[0], length, dtype=torch.long, device="cpu").to(DEVICE)
-        self.inputs[name] = mask
-        return mask
+            return False
+        mask = torch.zeros(self._tokens.shape[0], room, dtype=torch.long, device="cpu")
+        mask[:, :length] = 1
+        self.inputs[name] = mask.to(DEVICE)
+        return True
 
     def _stand_in(self, layer: Any, stand_in: type) -> None:
         kind, fields = self.shells[id(layer)]
@@ -104,12 +105,15 @@ class Plan:
         shape, mask = (self._tokens.shape[0], lengths.pop()), self.inputs.get("attention_mask")
         if getattr(mask, "shape", None) != shape and self._padding.is_first_source(shape[1]):
             return
+        room = room_for(shape[1] + 1)  # so that every trial has padding
         if mask is None:
-            mask = self._supply_mask("attention_mask", shape[1])
-        if not (is_device_tensor(mask) and mask.ndim == 2 and self._padding.shows_every_row(mask)):
+            is_masked = self._supply_mask("attention_mask", shape[1], room)
+        else:
+            is_plain = is_device_tensor(mask) and mask.ndim == 2
+            is_masked = is_plain and self._padding.shows_every_row(mask)
+        if not is_masked:
             return
-        self.source = shape[1]
-        self.source_room = room = room_for(self.source + 1)  # so that every trial has padding
+        self.source, self.source_room = shape[1], room
         copy = self._padding.copy
         for layer in layers:
             self.shells[id(layer)] = Shell(type(layer), {**vars(layer)})
@@ -121,7 +125,7 @@ class Plan:
         for key, tensor in enumerate(tensors):
             if tensor.shape[:2] == shape:
                 self._pad(tensor, copy, key, tensor, 1, room, tensor.ndim > 2)
-        if mask.shape != shape:  # it is the mask of sound, which the encoder has shortened
+        if mask is not None and mask.shape != shape:  # of sound, which the encoder has shortened
             self.other_scale = self.source, mask.shape[1]
             self._pad(mask, copy, "mask", mask, 1, room_for(mask.shape[1] + 1), False)
 
