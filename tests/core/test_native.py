@@ -2,6 +2,7 @@
 
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import torch_weft
 from tests.helpers import ROOT, assert_matches_cpu, run_python
+from torch_weft.diagnostics.sampling import Sampler
 from torch_weft.native import build
 from torch_weft.runtime.front import front
 from torch_weft.runtime.options import options
@@ -93,7 +95,7 @@ def test_without_a_compiler_a_job_works_and_is_told_why_it_is_slow(tmp_path):
         """
     settings = {"WEFT_NATIVE": "1", "WEFT_BACKGROUND_COMPILES": "1", "WEFT_PLATFORM": "cpu"}
     result = run_python(source, CXX="no-such-c++", WEFT_NATIVE_DIR=str(tmp_path), **settings)
-    assert "there is no C++ compiler named no-such-c++" in result.stdout
+    assert "there is no C++ compiler named no-such-c++" in " ".join(result.stdout.split())
 
 
 def test_the_front_is_small():
@@ -106,9 +108,10 @@ def python_functions_run_by(work):
     names = set()
 
     def note(frame, event, _):
-        path = frame.f_code.co_filename
-        if event == "call" and "torch_weft" in path and "diagnostics" not in path:
-            names.add(frame.f_code.co_name)
+        if event == "call" and "torch_weft" in frame.f_code.co_filename:
+            callers = (caller.f_code for caller, _ in traceback.walk_stack(frame))
+            if Sampler.sample.__code__ not in callers:
+                names.add(frame.f_code.co_name)
 
     sys.setprofile(note)
     try:
