@@ -31,6 +31,13 @@ def launch(*arguments, before=(), folder=None, **environment):
     )
 
 
+def launch_two_ranks(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    return launch(*arguments, before=torchrun, GLOO_SOCKET_IFNAME="lo")
+
+
 def write(folder, **sources):
     for name, source in sources.items():
         (folder / f"{name}.py").write_text(textwrap.dedent(source))
@@ -99,10 +106,7 @@ def test_under_torchrun_nccl_joins_the_ranks(tmp_path):
         dist.destroy_process_group()
     """
     write(tmp_path, script=script)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-    result = launch("--cuda", tmp_path / "script.py", before=torchrun, GLOO_SOCKET_IFNAME="lo")
+    result = launch_two_ranks("--cuda", tmp_path / "script.py")
     assert result.stdout.count("gradient 2.5.") == 2 and not result.returncode, result.stderr
 
 

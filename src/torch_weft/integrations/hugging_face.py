@@ -1,8 +1,10 @@
 """Fits safetensors, Accelerate and transformers to the device, if and when they load."""
 
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -54,6 +56,26 @@ def _keep_reference_layers(original: Original, /, *args: object, **options: obje
 )
 def _follow_accelerator(_: property) -> property:
     return property(lambda state: torch.device(DEVICE.type))
+
+
+@registry.wrap(
+    "accelerate.state.PartialState._prepare_backend",
+    "It knows no backend for this device, so under torchrun each rank would train by itself.",
+    when="import accelerate.state",
+    if_present=True,
+)
+def _join_ranks(
+    original: Original,
+    state: Any,
+    cpu: bool = False,
+    sagemaker_dp: bool = False,
+    backend: str | None = None,
+) -> object:
+    is_elsewhere = cpu or sagemaker_dp or not _is_weft(state.device or DEVICE)
+    if is_elsewhere or int(os.environ.get("LOCAL_RANK", -1)) == -1:
+        return original(state, cpu, sagemaker_dp, backend)
+    state.device = DEVICE
+    return backend or DEVICE.type, sys.modules["accelerate.state"].DistributedType.MULTI_GPU
 
 
 @registry.replace(
