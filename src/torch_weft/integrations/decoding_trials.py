@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_weft.diagnostics.metrics import counters
+from torch_weft.graph.subgraph import Subgraph
 from torch_weft.integrations.cache_parts import opened
 from torch_weft.integrations.padded_step import Step, call_padded, call_plain
 from torch_weft.integrations.padding import POISON
@@ -137,13 +138,20 @@ def _rehearse(
     if not agree(outputs, cache, copy.finish(tensors, rehearsal.result), copy.cache):
         raise Unreplayable(DISAGREES)
     for answer in padded.answers:
-        if type(answer.value) is int:  # the next step's would differ
+        if type(answer.value) is int and _follows_from_arguments(padded, answer.slot):
             raise Unreplayable("it reads a count, as of its tokens, on the host", answer.site)
     watched = {seen.place.identity: seen for seen in (*true.watched, *padded.watched)}
     padded.watched, padded.locks = list(watched.values()), list({*true.locks, *padded.locks})
     padded.flags = Flags(*map(operator.add, true.flags, padded.flags))
     with session.lock:
         return Replay(call_padded, padded, Lessons(), needs_same_stream=False)
+
+
+def _follows_from_arguments(recording: Recording, slot: int) -> bool:
+    """If so, it will differ at the next step."""
+    cells = dict(zip(recording.graph.input_slots(), recording.inputs, strict=True))
+    inputs = Subgraph.behind(recording.graph, [slot]).inputs
+    return any(cells[source] < recording.sources.variable_count for source in inputs)
 
 
 def _selections(recording: Recording) -> set[tuple[int, ...]]:
