@@ -17,7 +17,7 @@ from benchmarks.tables import print_row, print_table
 
 STEPS = {
     "reads": 20_000,
-    "shapes": 12_000,
+    "shapes": 6_000,
     "fallback": 20_000,
     "uncaptured": 3_500,
     "tiny": 10_000,

@@ -39,8 +39,8 @@ def reads(steps: int, is_mended: bool = False) -> float:
 
 
 def shapes(steps: int, is_mended: bool = False) -> float:
-    """Requests of many lengths, through a narrow model."""
-    weights, lengths, total = list(_random(24, 8, 8) / 4), random.Random(0), 0.0
+    """Requests of many lengths, each through a narrow model a row at a time."""
+    weights, lengths, total = list(_random(2, 16, 16) / 4), random.Random(0), 0.0
 
     def encode(x: torch.Tensor) -> torch.Tensor:
         for weight in weights:
@@ -49,11 +49,11 @@ def shapes(steps: int, is_mended: bool = False) -> float:
 
     fast = torch_weft.compile(encode)
     for _ in range(steps):
-        x = torch.randn(length := lengths.randint(1, 32), 8)
+        x = torch.randn(lengths.randint(1, 64), 16)
         if is_mended:
-            total += fast(F.pad(x, (0, 0, 0, 32 - length)).to("weft")).cpu()[:length].std().item()
+            total += fast(x.to("weft")).cpu().std().item()
         else:
-            total += encode(x.to("weft")).cpu().std().item()
+            total += torch.stack([encode(row) for row in x.to("weft")]).cpu().std().item()
     return total
 
 

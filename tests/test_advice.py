@@ -23,7 +23,7 @@ needs_front = pytest.mark.skipif(not front, reason="the missing front would be t
 # over, and is sampled dozens of times, so the machine's load does not change the order.
 SLOW = {
     "reads": (800, "read on the host every few operators", "torch.where"),
-    "shapes": (700, "shapes or the operators change", "Pad the inputs"),
+    "shapes": (300, "operators change from step to step", "whole tensor"),
     "fallback": (1500, "_fake_quantize_learnable_per_tensor_affine", "other operators"),
     "uncaptured": (200, "read on the host keeps changing", "read it outside"),
     "tiny": (500, "one at a time", "@torch_weft.compile"),

@@ -14,7 +14,7 @@ from torch_weft.compiler.pipeline import passes_for
 from torch_weft.platforms import PLATFORMS
 
 # Each may import the ones before it. `compat` and `launcher` use the public names too.
-LAYERS = ["types", "internals", "graph", "compiler", "platforms", "native", "diagnostics"]
+LAYERS = ["types", "internals", "graph", "sizes", "compiler", "platforms", "native", "diagnostics"]
 LAYERS += ["runtime", "scheduling", "dispatch", "device", "patches", "exporting", "replay"]
 LAYERS += ["integrations", "advice", "dry", "distributed"]
 PACKAGE = ROOT / "src" / "torch_weft"

@@ -14,16 +14,16 @@ from pathlib import Path
 
 from tests.chains.generator import generate
 from tests.chains.shrinker import shrink
-from tests.chains.worker import Died, Worker
+from tests.chains.worker import Died, Worker, count_padded_runs
 
 _OPTIONS = {"mode": "compiled", "strict": True, "disk_cache": False}
 _CHAINS_PER_PROGRAM = 20
 _CHAINS_PER_WORKER = 500  # then a new one starts, which bounds its memory
 
 
-def check_seeds(seeds, options, shrinks=True, directory=None):
+def check_seeds(seeds, options, shrinks=True, directory=None, padding=None):
     """Prints each fault, and returns how many chains met each end."""
-    worker, counts = Worker(options), collections.Counter()
+    worker, counts = Worker(options, padding), collections.Counter()
     try:
         for start in range(0, len(seeds), _CHAINS_PER_PROGRAM):
             chains = {}
@@ -40,6 +40,7 @@ def check_seeds(seeds, options, shrinks=True, directory=None):
                     print(script, flush=True)
                     if directory:
                         (directory / f"seed_{seed}.py").write_text(script)
+        counts["of which padded"] = worker.call(count_padded_runs)
     finally:
         worker.stop()
     return counts
@@ -80,6 +81,11 @@ def main():
         metavar="NAME=VALUE",
         help="an option for torch_weft.configure",
     )
+    parser.add_argument(
+        "--vary-sizes",
+        choices=("xla", "aten"),
+        help="run larger forms first, so that each chain runs padded, with these kernels",
+    )
     parser.add_argument("--no-shrink", action="store_true", help="print faults as they were drawn")
     parser.add_argument("--save", type=Path, metavar="DIRECTORY", help="write the scripts here too")
     arguments = parser.parse_args()
@@ -92,15 +98,19 @@ def main():
         options=_OPTIONS | dict(arguments.set),
         shrinks=not arguments.no_shrink,
         directory=arguments.save,
+        padding=arguments.vary_sizes,
     )
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.chains)
     shares = [seeds[i : i + _CHAINS_PER_WORKER] for i in range(0, len(seeds), _CHAINS_PER_WORKER)]
-    counts = collections.Counter()
+    counts, padded = collections.Counter(), 0
     with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("fork")) as pool:
         for share in pool.map(check, shares):
+            padded += share.pop("of which padded")
             counts += share
             print(f"# {counts.total()} of {len(seeds)} chains: {dict(counts)}", flush=True)
     failed = counts.total() - counts["passed"] - counts["skipped"]
+    if arguments.vary_sizes:
+        print(f"{padded} ran padded")
     print(f"{counts['passed']} passed, {failed} failed")
     sys.exit(bool(failed))
 

@@ -16,10 +16,14 @@ import torch._dynamo  # a dispatch mode imports it, which would slow every new w
 import torch_weft
 from tests.chains.chain import Chain
 from tests.chains.generator import REFUSALS
+from tests.chains.growth import larger_forms
 from tests.chains.judge import Fault, judge
 from tests.chains.rounding import Undefined
+from tests.helpers import forget_everything
+from tests.sizes.padding import poisoned_padding
 
 _PATIENCE_SECONDS = 120
+_padded_runs = []
 
 
 class Died(Exception):
@@ -27,8 +31,9 @@ class Died(Exception):
 
 
 class Worker:
-    def __init__(self, options):
-        self.options, self._process = options, None
+    def __init__(self, options, padding=None):
+        """With `padding`, "xla" or "aten", each chain runs padded, with those kernels."""
+        self.options, self.padding, self._process = options, padding, None
 
     def call(self, function, *arguments):
         if self._process is None:
@@ -63,7 +68,7 @@ class Worker:
     def faults(self, chains):
         """A fault or None for each chain. They share one program, unless that dies or raises."""
         try:
-            verdicts = self.call(_check, chains)
+            verdicts = self.call(_check, chains, self.padding)
         except Died as death:
             verdicts = death.args[0]
         if not isinstance(verdicts, Fault):
@@ -93,14 +98,31 @@ def _serve(pipe, parents_end, options):
         pipe.send(function(*arguments))
 
 
-def _check(chains):
+def _results(chains):
+    arguments = [chain.arguments("weft") for chain in chains]
+    torch_weft.synchronize()
+    pending = [chain.run("weft", own) for chain, own in zip(chains, arguments, strict=True)]
+    del arguments
+    return torch_weft.to_host(pending)
+
+
+def _padded_results(chain, compiles):
+    forget_everything()
+    with poisoned_padding(compiles) as seen:
+        [results] = [_results([form]) for form in (*larger_forms(chain), chain)][-1]
+    _padded_runs.append(bool(seen.graphs))
+    return results
+
+
+def count_padded_runs():
+    return sum(_padded_runs)
+
+
+def _check(chains, padding):
     """A verdict for each chain, or one fault for them all."""
     try:
-        arguments = [chain.arguments("weft") for chain in chains]
-        torch_weft.synchronize()
-        pending = [chain.run("weft", own) for chain, own in zip(chains, arguments, strict=True)]
-        del arguments
-        results = torch_weft.to_host(pending)
+        is_compiled = padding == "xla"
+        results = [_padded_results(c, is_compiled) for c in chains] if padding else _results(chains)
     except Exception as error:
         return Fault("error", f"{type(error).__name__}: {error}"[:400])
     return [_verdict(chain, own) for chain, own in zip(chains, results, strict=True)]

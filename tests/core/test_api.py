@@ -115,7 +115,10 @@ def test_explain_names_the_line_and_the_change(compiled):
 
 
 def test_one_warning_when_a_loop_keeps_compiling(compiled):
-    with pytest.warns(torch_weft.RecompileWarning, match="changed from float32") as caught:
+    with (
+        torch_weft.configure(bounded_sizes=False),
+        pytest.warns(torch_weft.RecompileWarning, match="changed from float32") as caught,
+    ):
         for size in range(1, 20):
             (torch.ones(size).to("weft") + 1).cpu()
     assert len(caught) == 1

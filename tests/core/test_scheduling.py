@@ -188,7 +188,7 @@ def test_find_period(text, period):
     assert loops.find_period(text) == period
 
 
-def test_shapes_that_never_repeat_never_compile():
+def test_a_few_steps_whose_shapes_never_repeat_compile_nothing():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).to("weft")
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     with torch_weft.configure(strict=True):
@@ -196,7 +196,7 @@ def test_shapes_that_never_repeat_never_compile():
             optimizer.zero_grad()
             layer(torch.randn(2, length, 16).to("weft")).square().mean().backward()
             optimizer.step()
-    assert (compiles(), torch_weft.metrics().interpreted_ops) == (0, torch_weft.metrics().ops)
+    assert (compiles(), torch_weft.metrics().executions) == (0, 0)
 
 
 def test_promotion_weighs_size_against_runs():

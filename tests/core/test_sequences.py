@@ -9,8 +9,10 @@ from torch_weft.runtime.front import front
 from torch_weft.scheduling import sequences
 from torch_weft.scheduling.scheduler import scheduler
 from torch_weft.scheduling.session import session
+from torch_weft.sizes.symbols import round_up
 
 pytestmark = pytest.mark.usefixtures("by_counts", "no_fallback")
+BOUNDS = sorted(set(map(round_up, range(1, 10_000))))  # no two of these sizes are one sequence
 
 
 def work(x, length):
@@ -35,8 +37,13 @@ def test_a_sequence_is_recorded_twice_and_then_runs_directly_until_it_has_a_prog
     assert (torch_weft.metrics().compiles, torch_weft.metrics().executions) == (1, 3)
 
 
-def test_shapes_that_never_repeat_are_never_recorded():
-    assert not any(run(size, length=4) for size in range(1, 30))
+def test_shapes_whose_bounds_never_repeat_are_never_recorded():
+    assert not any(run(size, length=4) for size in BOUNDS)
+
+
+def test_sizes_within_one_bound_are_one_sequence():
+    assert not any(run(size, length=4) for size in (33, 34))
+    assert [run(size, length=4) for size in range(35, 49)].count(True) >= 3
 
 
 def test_a_very_long_sequence_is_not_recorded_for_free(monkeypatch):
@@ -75,7 +82,7 @@ def test_a_sequence_that_is_often_mistaken_is_not_expected_until_it_comes_again(
 def test_few_of_many_repeating_sequences_are_recorded(monkeypatch):
     monkeypatch.setattr(sequences, "_FREE_RECORDED_CALLS", 0)
     session.reset()
-    deferred = [run(size, length=4) for _ in range(8) for size in range(1, 21)]
+    deferred = [run(size, length=4) for _ in range(8) for size in BOUNDS]
     assert sum(deferred) <= 2 * sequences._FREE_SEQUENCES + 2
 
 
@@ -106,7 +113,7 @@ def test_a_loop_is_deferred_across_reads_and_left_when_other_work_comes():
         x.cpu()
     assert torch_weft.metrics().interpreted_ops - before < 512
     assert x.tolist() == [4600] * 4
-    assert [run(size, length=4) for size in range(1, 9)][-1] is False
+    assert [run(size, length=4) for size in BOUNDS[:8]][-1] is False
     assert session.sequences.loop is None
 
 

@@ -68,7 +68,7 @@ class Work:
         self.function(self.expected, self.rate)
 
     def run(self):
-        self.record = executor.run(self._segment(), self._commit)
+        [self.record] = executor.run(self._segment(), self._commit)
 
     def replay(self):
         segment = self._segment()

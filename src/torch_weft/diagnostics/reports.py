@@ -29,7 +29,7 @@ class Reports:
         if self._compiles_at[site] == _COMPILES_BEFORE_WARNING:
             warnings.warn(
                 f"weft has compiled {_COMPILES_BEFORE_WARNING} programs at {site}, the last "
-                f"one because {change}. Pad the inputs to a few fixed shapes. "
+                f"one because {change}. Let the same operators run on sizes that come again. "
                 "torch_weft.explain().events lists every compile.",
                 RecompileWarning,
                 stacklevel=2,

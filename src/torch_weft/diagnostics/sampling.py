@@ -30,9 +30,10 @@ READS = Cause(
     "Keep the value in a tensor: add it up there, choose with torch.where, and read it after the "
     "loop. Then put @torch_weft.compile on many turns at once.",
 )
-NEW_SHAPES = Cause(
-    "The shapes or the operators change from step to step, so no program gets used again.",
-    "Pad the inputs to a few fixed shapes, and put @torch_weft.compile on the step.",
+NEW_STEPS = Cause(
+    "The operators change from step to step, as in a Python loop over a length that varies, so no "
+    "program gets used again.",
+    "Work on the whole tensor at once, and put @torch_weft.compile on the step.",
 )
 COPIES = Cause(
     "Tensors are copied between the CPU and the device.",
@@ -116,7 +117,7 @@ class Sampler:
             lost = sum(map(window.overhead, (Kind.DIRECT, Kind.RECORDED, Kind.READ)))
             return READS, lost * (kind is Kind.READ and has_many_reads)
         if kind is Kind.DIRECT and len(set(self._fingerprints)) > _RECENT_SEQUENCES // 2:
-            return NEW_SHAPES, window.overhead(kind) + _SHARE_SAVED_BY_A_PROGRAM * window.arithmetic
+            return NEW_STEPS, window.overhead(kind) + _SHARE_SAVED_BY_A_PROGRAM * window.arithmetic
         return PYTHON, window.overhead(kind)
 
 

@@ -43,6 +43,7 @@ from torch_weft.runtime.launches import require_memory
 from torch_weft.runtime.threads import this_thread
 from torch_weft.runtime.trail import trail
 from torch_weft.scheduling.session import session
+from torch_weft.sizes.symbols import round_up
 from torch_weft.types import Args, Kernel, Kwargs, Scalar
 
 _known_calls = CALLS.recent
@@ -106,8 +107,9 @@ def _with_trail(kernel: Kernel) -> Kernel:
 
     def noting(*args: Any, **kwargs: object) -> object:
         if trail.is_on:
-            shapes = [arg.shape for arg in args if isinstance(arg, torch.Tensor)]
-            if trail.note(hash((kernel, *shapes))):
+            sizes = [n for arg in args if isinstance(arg, torch.Tensor) for n in arg.shape]
+            sizes = [round_up(n) if n > 1 and trail.rounds_sizes else n for n in sizes]
+            if trail.note(hash((kernel, *sizes))):
                 session.on_trail()
         return kernel(*args, **kwargs)
 

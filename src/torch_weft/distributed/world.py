@@ -85,7 +85,7 @@ def _release_device() -> None:
         scheduler.stop()
         with plain_kernels(), jax.enable_x64(True):
             for buffer in gc.get_objects():
-                if type(buffer) is Buffer and buffer.array is not None:
+                if issubclass(type(buffer), Buffer) and buffer.array is not None:
                     buffer.tensor, buffer.array = buffer.as_tensor().clone(), None
         backend.stop()
     jax_backends.clear_backends()

@@ -47,7 +47,8 @@ def split_around(graph: Graph, is_apart: Callable[[Call], object]) -> list[Piece
     """Each node that is apart becomes its `single_node_graph`."""
     order = graph.needed()
     apart = [index for index, slot in enumerate(order) if is_apart(graph.calls[slot])]
-    last_use = {order[index]: len(order) for index in apart} | _last_uses(graph, order)
+    results = [order[index] for index in apart if any(graph.calls[order[index]].outputs[:1])]
+    last_use = dict.fromkeys(results, len(order)) | _last_uses(graph, order)
     cuts = {0, *apart, *(index + 1 for index in apart), len(order)}
     pairs = zip(graph.donated, graph.outputs, strict=False)
     kept = {source for source, output in pairs if is_apart(graph.calls[output])}

@@ -83,11 +83,16 @@ class Segment(NamedTuple):
     inputs: list[Any]  # a buffer per input node
     targets: list[Cell]  # a cell per output
     sites: dict[int, str]
+    may_fail: bool = False  # it has checks that were not known to pass
 
     def store(self, outputs: Sequence[Value]) -> None:
         """Give each target its buffer."""
         for cell, buffer in zip(self.targets, outputs, strict=True):
             cell.layout, cell.buffer = buffer.layout, buffer
+
+
+# Takes a segment's outputs, exactly once. An interrupt before it leaves the segment as it was.
+Commit = Callable[[Segment, Sequence[Any]], None]
 
 
 def _carrier(storage: torch.dtype, view: torch.dtype) -> torch.dtype:

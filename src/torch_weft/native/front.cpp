@@ -110,11 +110,9 @@ class Kernel final : public c10::OperatorKernel {
   void compute(Arguments arguments, c10::DispatchKeySet keys, torch::jit::Stack& stack) const {
     bool is_trailed = is_trailing && Miss::current == nullptr;
     std::optional<Signature> signature;
-    uint64_t hash = 0;
-    if (is_trailed || action == Action::kRecord) {
-      hash = Signature::hash_of(signature.emplace(op_, arguments).key);
-    }
-    if (is_trailed && trail.note(hash)) {
+    if (is_trailed || action == Action::kRecord) signature.emplace(op_, arguments);
+    if (is_trailed &&
+        trail.note(rounds_sizes ? signature->outline : Signature::hash_of(signature->key))) {
       Gil gil;
       gil.take();
       checked(PyObject_CallNoArgs(python->on_trail.ptr()));
@@ -126,7 +124,7 @@ class Kernel final : public c10::OperatorKernel {
     }
     auto is_recording = [] { return action == Action::kRecord; };
     bool is_recordable = op_.is_recordable && signature && signature->is_complete;
-    if (is_recordable && is_recording() && record(op_, *signature, hash, stack, is_recording)) {
+    if (is_recordable && is_recording() && record(op_, *signature, stack, is_recording)) {
       ++recorded_count;
       note(Kind::kRecorded);
       return;
@@ -290,7 +288,8 @@ PYBIND11_MODULE(_front, module) {
       .def("expect", &Trail::expect)
       .def("look_at", &Trail::look_at)
       .def("progress", &Trail::progress)
-      .def("switch", [](const Trail&, bool is_on) { is_trailing = is_on; })
+      .def("switch", [](const Trail&, bool is_on,
+                        bool rounds) { is_trailing = is_on, rounds_sizes = rounds; })
       .def("is_inside_a_call", [](const Trail&) { return Miss::current != nullptr; });
   module.attr("trail") = py::cast(&trail, py::return_value_policy::reference);
 }

@@ -43,7 +43,7 @@ struct KnownCall {
 
 // By the hash of the key. Needs the GIL.
 inline auto& known_calls = *new std::unordered_map<uint64_t, std::shared_ptr<const KnownCall>>;
-constexpr size_t kMaxKnownCalls = 4096;
+constexpr size_t kMaxKnownCalls = 16384;
 
 inline void forget_calls() { std::exchange(known_calls, {}); }
 
@@ -167,11 +167,11 @@ inline Py_ssize_t add_node(py::handle tape, const Operator& op, const KnownCall&
 
 // False, with nothing changed, if the call is for Python. `may_record` is asked under the lock.
 template <typename Condition>
-bool record(const Operator& op, const Signature& signature, uint64_t hash, torch::jit::Stack& stack,
+bool record(const Operator& op, const Signature& signature, torch::jit::Stack& stack,
             Condition may_record) {
   Gil gil;
   gil.take();
-  auto found = known_calls.find(hash);
+  auto found = known_calls.find(Signature::hash_of(signature.key));
   if (found == known_calls.end()) return false;
   std::shared_ptr<const KnownCall> known = found->second;
   if (!std::ranges::equal(known->key, signature.key) || needs_python(*known, signature)) {

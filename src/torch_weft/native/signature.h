@@ -41,6 +41,13 @@ inline bool has_lazy_bits(const at::Tensor& tensor) {
   return tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor();
 }
 
+// As `round_up` in sizes/symbols.py, so that calls which may share a program have one outline.
+inline uint64_t rounded_up(int64_t size) {
+  if (size < 2) return size;
+  uint64_t exact = size, power = std::max<uint64_t>(8, std::bit_ceil(exact));
+  return 32 < exact && exact <= power / 4 * 3 ? power / 4 * 3 : power;
+}
+
 struct Number {
   c10::Scalar value;
   bool is_default;
@@ -51,10 +58,11 @@ class Signature {
   c10::SmallVector<int64_t, 64> key;
   c10::SmallVector<at::Tensor, 6> tensors;
   c10::SmallVector<Number, 4> scalars;
+  uint64_t outline;         // a hash of the operator, the dtypes and the rounded sizes
   bool is_complete = true;  // calls with this key differ only in `tensors` and `scalars`
 
   Signature(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
-    key.push_back(reinterpret_cast<int64_t>(&op));
+    key.push_back(outline = reinterpret_cast<int64_t>(&op));
     key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
     const auto& declared = op.schema().arguments();
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -93,6 +101,7 @@ class Signature {
       scalars.push_back({value.toScalar(), is_default});
     } else if (value.isInt()) {
       key.append({kInt, value.toInt()});
+      outline = mixed(outline, rounded_up(value.toInt()));
     } else if (value.isDouble()) {
       key.append({kFloat, std::bit_cast<int64_t>(value.toDouble())});
     } else if (value.isBool()) {
@@ -120,6 +129,8 @@ class Signature {
       key.append(tensor.sizes().begin(), tensor.sizes().end());
       key.append(tensor.strides().begin(), tensor.strides().end());
       tensors.push_back(tensor);
+      outline = mixed(outline, static_cast<uint64_t>(tensor.scalar_type()));
+      for (int64_t size : tensor.sizes()) outline = mixed(outline, rounded_up(size));
     } else if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
       is_complete = false;
     } else if (tensor.scalar_type() == at::kDouble) {

@@ -110,7 +110,7 @@ class Trail {
   std::atomic<Clock::rep> kernel_ticks_ = 0;
 };
 
-inline std::atomic<bool> is_trailing = false;
+inline std::atomic<bool> is_trailing = false, rounds_sizes = false;
 inline Trail& trail = *new Trail;
 
 }  // namespace weft

@@ -11,6 +11,7 @@ from typing import TypeGuard
 import torch
 import torch.utils.checkpoint
 
+from torch_weft.compiler.rules.axes import apart
 from torch_weft.compiler.rules.dtypes import Array
 from torch_weft.compiler.rules.table import rule
 from torch_weft.dispatch.signatures import CALLS
@@ -108,5 +109,6 @@ registry.wrap(f"{_PREPARE}_impl", _REASON, since="2.14")(_prepare_fenced)
 
 
 def install() -> None:
-    rule(_FENCE)(_fence)  # only now, since the operator needs no kernel of the usual kind
+    # Only now, since the operator needs no kernel of the usual kind.
+    rule(_FENCE, axes=apart)(_fence)
     registry.apply(__name__)

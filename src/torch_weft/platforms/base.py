@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import math
 import os
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch_weft.compiler.primitives import Trace
 from torch_weft.compiler.rules.context import PlatformRule
 from torch_weft.compiler.rules.dtypes import Array, numpy_dtype
 from torch_weft.compiler.target import Target
-from torch_weft.internals.lazy_jax import jax, jax_names, jax_version
+from torch_weft.internals.lazy_jax import jax, jax_names, jax_version, jnp
 from torch_weft.internals.torch_names import restride
 
 HOST = torch.device("cpu")
@@ -110,6 +111,27 @@ class Platform:
         if not self.is_host:
             return self.to_array(physical, device, sharding)
         return jax_names.upload_copy(_as_numpy(physical), device, sharding)
+
+    def resized(
+        self,
+        array: Array,
+        shape: tuple[int, ...],
+        device: jax.Device,
+        sharding: jax.sharding.Sharding,
+    ) -> Array:
+        """Its first elements in another shape, with zeros for those that it lacks."""
+        if array.shape == shape:
+            return array
+        count = math.prod(shape)
+        if not self.is_host:
+            return jnp.pad(array.ravel()[:count], (0, max(count - array.size, 0))).reshape(shape)
+        elements, kept = np.zeros(count, array.dtype), np.asarray(array).ravel()[:count]
+        elements[: len(kept)] = kept
+        return jax_names.upload_copy(elements.reshape(shape), device, sharding)
+
+    def skips_rows(self, target: Target) -> bool:
+        """Whether a product of padded matrices takes only the time of their true sizes."""
+        return False
 
     def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
         """Its bytes, on `torch_device`, in any shape."""

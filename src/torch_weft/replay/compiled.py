@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -34,7 +34,9 @@ from torch_weft.types import Args, Kwargs
 F = TypeVar("F", bound=Callable[..., object])
 _Entry = TypeVar("_Entry")
 
-_MAX_SIGNATURES = 32
+_MAX_SIGNATURES = 128
+# Beyond so many sizes of the same arguments, one is recorded only when it has come so often.
+_FEW_SIZES, _CALLS_FOR_A_SIZE = 4, 3
 _MAX_VARIANTS = 8  # per signature
 _RECORDINGS_BEFORE_PAUSE = 8  # in a row, with no replay to show for them
 _EVERY_SIGNATURE = None
@@ -70,6 +72,7 @@ class CompiledFunction:
         self._replays: dict[Hashable, list[Held[Replay]]] = {}
         self._drafts: dict[Hashable, list[Held[Recording]]] = {}
         self._pauses: dict[Hashable, _Pause] = {}
+        self._sizes: dict[Hashable, dict[Hashable, int]] = {}  # the calls with each
         self._obstacles: dict[Hashable, str] = {}
         self._fruitless = self._recordings = 0
         self._last_reason: tuple[str, str | None] | None = None
@@ -117,6 +120,7 @@ class CompiledFunction:
             # It may be being recorded, in another thread or further up this stack. And the first
             # call creates state, such as an optimizer's.
             is_ready = self._is_warm and not (self._is_learning or is_left_as_it_is)
+            is_ready = is_ready and (due is not None or not self._has_rare_sizes(signature))
             paused = self._why_paused(signature) if is_ready and due is None else None
             if learns := is_ready and paused is None:
                 self._is_learning = True
@@ -150,6 +154,15 @@ class CompiledFunction:
         why = reason.args[0]
         problem = f"The compiled {self._name} is recorded again or runs without replay: {why}."
         return Cause(problem, remedy_for(why))
+
+    def _has_rare_sizes(self, signature: tuple[Any, ...]) -> bool:
+        """Counts the call. It can share a padded program with others, but not their recordings."""
+        calls = self._sizes.get(kind := _without_sizes(signature), {})
+        _remember(self._sizes, kind, calls)
+        _remember(calls, sizes := signature[2:], count := calls.get(sizes, 0) + 1)
+        if len(calls) > _FEW_SIZES and count == _CALLS_FOR_A_SIZE:
+            self._fruitless -= 1  # its first recording is no sign that recordings never settle
+        return len(calls) > _FEW_SIZES and count < _CALLS_FOR_A_SIZE
 
     def _why_paused(self, signature: Hashable) -> Unreplayable | None:
         for pause in (self._pauses.get(signature), self._pauses.get(_EVERY_SIGNATURE)):
@@ -290,6 +303,10 @@ class CompiledFunction:
             remedy = remedy_for(reason.args[0])
             message = f"weft runs {self._name} without replay: {reason}. {remedy}"
             warnings.warn(message, UncapturedWarning, stacklevel=stacklevel)
+
+
+def _without_sizes(signature: tuple[Any, ...]) -> Hashable:
+    return *signature[:2], *[(len(shape), dtype) for shape, dtype in signature[2:]]
 
 
 def _remember(table: dict[Hashable, _Entry], key: Hashable, value: _Entry) -> None:

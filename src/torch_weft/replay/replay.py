@@ -79,10 +79,11 @@ class Replay:
 
     def awaits_program(self) -> bool:
         """Whether it would be interpreted for now. Needs the lock."""
-        if self._order is None or self._order.is_ready:
+        serving = self._order and scheduler.serving(self._order, self.recording.scalars)
+        if serving is None or serving.is_ready:
             return False
-        scheduler.advance(self._order, Demand.ANY_PROGRAM)
-        return not self._order.is_ready
+        scheduler.advance(serving, Demand.ANY_PROGRAM)
+        return not serving.is_ready
 
     def device_parts(self) -> list[object]:
         """Those that lead to none of the user's objects."""

@@ -69,12 +69,33 @@ class Buffer:
             self.tensor = restride(_to_tensor(self.array, layout), layout.shape, layout.strides, 0)
         return self.tensor
 
+    def shorten(self, layout: Layout) -> None:
+        """From now on, a flat buffer holds only a value of `layout`, at its start."""
+        self.__class__, self.layout = PaddedBuffer, layout
+        if self.tensor is not None:
+            self.tensor = restride(self.tensor, layout.shape, layout.packed.strides, 0)
+
     def writable(self) -> Buffer:
         """This buffer, or a copy if XLA has seen it: a running program may still be reading."""
         tensor = self.as_tensor()
         if self.array is None:
             return self
         return Buffer(self.layout, tensor=allocate(self.layout).copy_(tensor))
+
+
+class PaddedBuffer(Buffer):
+    """Its array may be flat and longer than the value, as a padded graph's program has left it."""
+
+    __slots__ = ()
+
+    def as_array(self, is_donated: bool = False) -> jax.Array:
+        if self.array is not None and self.array.shape != self.layout.physical_shape:
+            running, shape = backend(), self.layout.physical_shape
+            self.array = running.platform.resized(
+                self.array, shape, running.device, running.sharding
+            )
+            self.tensor = None
+        return super().as_array(is_donated)
 
 
 def buffers_over(layouts: Sequence[Layout], arrays: list[Any]) -> list[Buffer]:

@@ -80,7 +80,9 @@ def launch(
     for index in program.donated_inputs:
         if (buffer := inputs[index]).tensor is not None:
             buffer.prepare_donation()  # one at a time, so that they are never all doubled
-    arrays = [b.as_array() if b.array is None else b.array for b in inputs]
+    arrays = [
+        b.array if type(b) is Buffer and b.array is not None else b.as_array() for b in inputs
+    ]
     running = backend()
     running.platform.before_launch(running.torch_device, not program.has_run)
     program.has_run = True

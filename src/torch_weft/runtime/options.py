@@ -34,6 +34,7 @@ class Options:
     strict: bool = False
     interpreter: str = "auto"
     background_compiles: bool = True
+    bounded_sizes: bool = True
     disk_cache: bool = True
     cache_dir: str = dataclasses.field(default_factory=_default_cache_dir)
     cache_megabytes: int = 1024

@@ -15,7 +15,7 @@ class Trail:
     """A *course* is the hash after each of a sequence's calls."""
 
     def __init__(self) -> None:
-        self.is_on = False
+        self.is_on = self.rounds_sizes = False
         self._calls, self._ended = list[int](), list[int]()
         self._expected = set[int]()
         self._hash = self._next_look = 0
@@ -73,8 +73,9 @@ class Trail:
     def hear_all(self) -> None:
         """Takes back `pass_over`."""
 
-    def switch(self, is_on: bool) -> None:
-        self.is_on = is_on
+    def switch(self, is_on: bool, rounds_sizes: bool) -> None:
+        """With `rounds_sizes`, calls that may share a padded program have one hash."""
+        self.is_on, self.rounds_sizes = is_on, rounds_sizes
 
     def is_inside_a_call(self) -> bool:
         """Only the front runs as one call what Python takes apart."""

@@ -1,158 +1,114 @@
-"""Runs a segment of the tape: as its graph's programs if there are any, else node by node."""
+"""Runs a segment of the tape: as its own graph, as a padded one, or in parts."""
 
-import contextlib
-import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from torch_weft.diagnostics import events
+from torch_weft.diagnostics.costs import charge
 from torch_weft.diagnostics.metrics import counters
 from torch_weft.graph.checker import check_graph
 from torch_weft.graph.layout import Layout
-from torch_weft.graph.tape import Segment
-from torch_weft.internals.lazy_jax import jax
-from torch_weft.internals.torch_names import plain_functions, plain_kernels
-from torch_weft.runtime import backend, faults, launches, verification
-from torch_weft.runtime.buffers import Buffer
-from torch_weft.runtime.interpreter import interpret
-from torch_weft.runtime.interrupts import uninterrupted
+from torch_weft.graph.tape import Commit, Segment
+from torch_weft.runtime import launches
 from torch_weft.runtime.options import options
-from torch_weft.runtime.program import Program, Verdict
-from torch_weft.runtime.threads import this_thread
-from torch_weft.scheduling.builds import Build
+from torch_weft.runtime.padded_segments import Binding, run_padded
+from torch_weft.scheduling.families import Split, unpadded
 from torch_weft.scheduling.records import Demand, GraphRecord
+from torch_weft.scheduling.runs import in_pieces, interpret_plainly, run_graph, uses_torch_kernels
 from torch_weft.scheduling.scheduler import scheduler
 
-# Takes a segment's outputs, exactly once. An interrupt before it leaves the segment as it was.
-Commit = Callable[[Segment, Sequence[Buffer]], None]
 # A replay's program is dropped if each of its first launches is slower than the interpreter.
 _SLOWER, _TRIAL_LAUNCHES, _SHORTEST_TRIED = 1.25, 8, 0.01
 
 
-def run(segment: Segment, commit: Commit) -> GraphRecord:
+def run(segment: Segment, commit: Commit) -> list[GraphRecord]:
+    """Gives the records whose programs ran it, or are wanted for it."""
     if options.check_graphs:
         check_graph(segment.graph)
     record = scheduler.record_of(segment.graph, segment.scalars)
-    counters.cache_hits += record.is_ready
-    scheduler.count_run(record)
-    _run(segment, record, [cell.layout for cell in segment.targets], commit)
-    return record
+    return _serve(segment, record, [cell.layout for cell in segment.targets], commit)
 
 
 def replay(
     segment: Segment, record: GraphRecord, layouts: Sequence[Layout], commit: Commit
 ) -> None:
     """`record` is what `scheduler.ask_for` gave for the segment, whose outputs have `layouts`."""
-    scheduler.count_run(record, Demand.ANY_PROGRAM)
-    if not (_SHORTEST_TRIED < record.fastest < math.inf and record.is_ready):
-        _run(segment, record, layouts, commit)
+    is_tried = _SHORTEST_TRIED < record.fastest < math.inf
+    serving = scheduler.serving(record, segment.scalars) if is_tried else None
+    if not (serving and serving.is_ready):
+        _serve(segment, record, layouts, commit, Demand.ANY_PROGRAM)
         return
     launches.settle()
     start = time.perf_counter()
-    _run(segment, record, layouts, commit)
+    _serve(segment, record, layouts, commit, Demand.ANY_PROGRAM)
     launches.settle()
-    record.lost_trials += 1
+    serving.lost_trials += 1
     if time.perf_counter() - start < _SLOWER * record.fastest or not scheduler.uses_clock:
-        record.fastest = math.inf
-    elif record.lost_trials == _TRIAL_LAUNCHES:
-        scheduler.give_up(record)
+        record.fastest, serving.lost_trials = math.inf, 0
+    elif serving.lost_trials == _TRIAL_LAUNCHES:
+        scheduler.give_up(serving)
         events.note("compile", "its program is dropped, since the interpreter is faster")
 
 
 def run_by_node(segment: Segment, commit: Commit) -> None:
     """For work that is not to count towards a program."""
-    with plain_kernels(), plain_functions():
-        commit(segment, interpret(segment, _uses_torch_kernels()))
-
-
-def _uses_torch_kernels() -> bool:
-    return options.mode != "compiled" and backend.uses_torch_kernels()
-
-
-def _run(segment: Segment, record: GraphRecord, layouts: Sequence[Layout], commit: Commit) -> None:
-    with plain_kernels(), plain_functions():
-        if not record.is_ready:
-            _interpret_timed(segment, record, commit)
+    if not (uses_torch_kernels() or torch.are_deterministic_algorithms_enabled()):
+        record = scheduler.record_of(segment.graph, segment.scalars)
+        if isinstance(binding := scheduler.stand_in(record, segment.scalars), Binding):
+            layouts = [cell.layout for cell in segment.targets]
+            run_padded(segment, binding, layouts, commit, interpret_plainly)
             return
-        record.seconds += record.seconds / max(record.runs - 1, 1)
-        with jax.enable_x64(True):
-            if record.build.pieces:
-                _launch_pieces(segment, record.build, layouts, commit)
-            else:
-                [program] = record.build.programs.values()
-                _launch(segment, program, layouts, commit)
-    scheduler.reports.warn_of_failures()
+    interpret_plainly(segment, commit)
 
 
-def _interpret_timed(segment: Segment, record: GraphRecord, commit: Commit) -> None:
-    if backend.uses_torch_kernels():
-        launches.settle()  # the interpreter would wait for them, and that is not this graph's time
-    start = time.perf_counter()
-    with contextlib.ExitStack() as stack:
-        hold_signals = functools.partial(stack.enter_context, uninterrupted())
-        outputs = interpret(segment, _uses_torch_kernels(), before_overwriting=hold_signals)
-        commit(segment, outputs)
-    seconds = time.perf_counter() - start
-    record.seconds, record.fastest = record.seconds + seconds, min(record.fastest, seconds)
-    # A fault in the values says more than that their graph did not compile.
-    scheduler.reports.warn_of_failures(is_wanted=not any(buffer.fault for buffer in outputs))
-
-
-def _launch_pieces(
-    segment: Segment, build: Build, layouts: Sequence[Layout], commit: Commit
-) -> None:
-    graph = segment.graph
-    values = dict(zip(graph.input_slots(), segment.inputs, strict=True))
-    final = dict(zip(graph.outputs, layouts, strict=True))
-
-    def keep(_: Segment, outputs: Sequence[Buffer]) -> None:
-        values.update(zip(part.outputs, outputs, strict=True))
-
-    with contextlib.ExitStack() as stack:
-        for part, packed, spent in build.pieces:
-            piece = part.segment(segment.scalars, values, segment.sites)
-            for slot in spent:
-                del values[slot]
-            if part.graph.donated:  # from here on, the segment could not start again
-                stack.enter_context(uninterrupted())
-            own_layouts = list(map(final.get, part.outputs, packed))
-            _launch(piece, build.programs[part.graph], own_layouts, keep)
-        commit(segment, list(map(values.__getitem__, graph.outputs)))
-
-
-def _launch(segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit) -> None:
-    if program.verdict is Verdict.WRONG:
-        commit(segment, interpret(segment, backend.uses_torch_kernels()))
-    elif options.verify and verification.is_due(program):
-        commit(segment, verification.first_run(segment, program))
+def _serve(
+    segment: Segment,
+    record: GraphRecord,
+    layouts: Sequence[Layout],
+    commit: Commit,
+    demand: Demand = Demand.NOTHING,
+) -> list[GraphRecord]:
+    stand_in, wants_own = scheduler.stand_in(record, segment.scalars), True
+    if stand_in and record.family:
+        is_sample = scheduler.uses_clock and uses_torch_kernels() and not demand
+        wants_own = record.family.is_steady(record.number, is_sample) and not record.is_hopeless
+    if isinstance(stand_in, Split) and not wants_own:
+        return _run_split(segment, stand_in, layouts, commit, demand)
+    padded = scheduler.serving(record, segment.scalars) or record if stand_in else record
+    wanted = record if wants_own else padded
+    counters.cache_hits += wanted.is_ready and not demand
+    scheduler.count_run(wanted, demand)
+    # With no kernels of PyTorch's, it is the programs of single operators that padding saves.
+    is_padded = not record.is_ready and (padded.is_ready or not uses_torch_kernels())
+    ran = padded if is_padded else record
+    earlier = ran.seconds
+    if ran is not record and isinstance(stand_in, Binding):
+        own = stand_in.layouts(layouts)
+        run_padded(segment, stand_in, layouts, commit, lambda s, c: run_graph(s, padded, own, c))
     else:
-        _start(segment, program, layouts, commit)
+        run_graph(segment, record, layouts, commit)
+    if ran is not wanted:
+        ran.runs += ran is padded
+        wanted.seconds += ran.seconds - earlier
+    return [ran if ran.is_ready else wanted]
 
 
-def _start(segment: Segment, program: Program, layouts: Sequence[Layout], commit: Commit) -> None:
-    launches.make_room(program)
-    with uninterrupted():  # the launch consumes the donated inputs
-        try:
-            outputs = launches.launch(
-                program, segment.inputs, segment.scalars, layouts, segment.sites
-            )
-        except Exception as error:
-            fault = faults.program_fault(error, segment.sites.values(), this_thread.issuer)
-            if fault.kind is torch.OutOfMemoryError:
-                outputs = _salvage(segment, fault)
-            else:
-                outputs = [Buffer(layout, fault=fault) for layout in layouts]
-        counters.executions += 1
-        commit(segment, outputs)
+def _run_split(
+    segment: Segment, split: Split, layouts: Sequence[Layout], commit: Commit, demand: Demand
+) -> list[GraphRecord]:
+    records: list[GraphRecord] = []
 
+    def run_piece(piece: Segment, own_layouts: Sequence[Layout], keep: Commit) -> None:
+        record = scheduler.record_of(piece.graph, piece.scalars)
+        if (last := piece.graph.calls[piece.graph.producer(-1)]) not in split.obstacles:
+            records.extend(_serve(piece, record, own_layouts, keep, demand))
+            return
+        start = time.perf_counter()
+        records.extend(_serve(piece, record, own_layouts, keep))
+        charge(unpadded(last.op), time.perf_counter() - start)
 
-def _salvage(segment: Segment, fault: faults.Fault) -> list[Buffer]:
-    """What can still be computed, node by node, after a launch that found no memory."""
-    fault.was_raised = True  # the program gets an error only if a node finds no memory either
-    for buffer in segment.inputs:
-        if buffer.array is not None and buffer.array.is_deleted():
-            buffer.array, buffer.fault = None, fault
-    return interpret(segment, backend.uses_torch_kernels())
+    in_pieces(segment, split.pieces, layouts, commit, run_piece)
+    return records

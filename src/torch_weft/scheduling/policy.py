@@ -35,6 +35,11 @@ def is_hot(runs: int, weight: int) -> bool:
     return runs >= _MIN_RUNS and runs * weight >= _HOT_WEIGHT
 
 
+def least_seconds(starts: float) -> float:
+    """Of work, for a program that is on the disk to pay for its load after these starts."""
+    return max(1.0, starts / _EXPECTED_SAVING)
+
+
 def gain(record: GraphRecord) -> float:
     """The seconds that its next program would have saved so far."""
     return record.seconds * (_SAVING_BY_THE_WHOLE if record.is_ready else _EXPECTED_SAVING)

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import itertools
 import math
 
 from torch_weft.compiler.target import Target
@@ -9,13 +10,16 @@ from torch_weft.diagnostics import events
 from torch_weft.graph.nodes import Builtin, Graph
 from torch_weft.graph.subgraph import Scalars
 from torch_weft.runtime.options import options
+from torch_weft.runtime.padded_segments import Binding
 from torch_weft.scheduling.ballots import Ballot
 from torch_weft.scheduling.builds import SECONDS_PER_NODE, Build
+from torch_weft.scheduling.families import Family, Split
 from torch_weft.scheduling.scalars import ScalarHistory
 from torch_weft.scheduling.worker import Job
 
 _BYTES_PER_WEIGHT = _TINY_BYTES = 64 << 10
 _LONGEST_CHAIN_OF_WRITES = 128
+_numbers = itertools.count()
 
 
 class State(enum.Enum):
@@ -51,6 +55,9 @@ class GraphRecord:
         self.build = Build([], {})
         self.job: Job[Build] | None = None
         self.ballot: Ballot | None = None  # among ranks, on when to take the job's result
+        self.number = next(_numbers)
+        self.family: Family | None = None
+        self.stand_in: Binding | Split | None = None
         self.change = ""  # what made its last program stale
         self.runs = self.lost_trials = 0
         self.seconds = 0.0  # that its runs took, or would have taken, with no program

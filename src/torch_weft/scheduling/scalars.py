@@ -26,6 +26,10 @@ class ScalarHistory:
         self._fixed_bits = self._bits_of_fixed(self._first)
         return len(self._fixed) < count
 
+    def inputs(self) -> set[Position]:
+        every = {(s, i) for s, numbers in enumerate(self._first) for i in range(len(numbers))}
+        return every.difference(self._fixed)
+
     def _bits_of_fixed(self, scalars: Scalars) -> bytes:
         return bits_of([scalars[slot][index] for slot, index in self._fixed])
 

@@ -20,12 +20,16 @@ from torch_weft.platforms import host_limits
 from torch_weft.runtime.backend import backend, current_target
 from torch_weft.runtime.interrupts import uninterrupted
 from torch_weft.runtime.options import options
+from torch_weft.runtime.padded_segments import Binding
 from torch_weft.scheduling import ballots, builds, policy
 from torch_weft.scheduling.builds import LONGEST_WHOLE_COMPILE, Build
 from torch_weft.scheduling.compiler_process import START_SECONDS, compiler_process
+from torch_weft.scheduling.families import Family, Split
 from torch_weft.scheduling.records import Demand, GraphRecord, State
 from torch_weft.scheduling.scalars import Position
 from torch_weft.scheduling.worker import Job, Worker
+from torch_weft.sizes import outlines
+from torch_weft.sizes.templates import Example
 
 _RECENT_GRAPHS = 256  # that are remembered with no program, and with nothing else to hold them
 _SECONDS_BETWEEN_CHOICES = 0.1
@@ -64,6 +68,7 @@ class Scheduler:
         """Forget every graph, and begin the job anew."""
         self.stop()
         self._records = weakref.WeakValueDictionary[tuple[Graph, Target], GraphRecord]()
+        self._families = weakref.WeakValueDictionary[object, Family]()
         self._recent: dict[GraphRecord, None] = {}  # the least recently run first
         self._ready: dict[GraphRecord, None] = {}
         self.budget = policy.Budget(self.clock(), _cores_for_compiles())
@@ -79,6 +84,13 @@ class Scheduler:
     def uses_clock(self) -> bool:
         """Not among ranks: replicas stay equal only if all decide alike."""
         return self.works_in_background and backend().rank is None
+
+    @property
+    def least_seconds(self) -> float:
+        """Work that has taken less cannot pay even for loading a program."""
+        return policy.least_seconds(
+            0.0 if lazy_jax.is_loaded() else _JAX_START_SECONDS / self.budget.cores
+        )
 
     def records(self) -> list[GraphRecord]:
         return list(self._records.values())
@@ -105,12 +117,46 @@ class Scheduler:
         record = self.record_of(graph, scalars)
         with uninterrupted():
             self._vary(record, inputs)
-        counters.cache_hits += record.is_ready
-        # A step that waits for its compile is to wait once, and pieces cost the host a launch each.
-        self.advance(
-            record, Demand.ANY_PROGRAM if self.works_in_background else Demand.BEST_PROGRAM
-        )
+        if serving := self.serving(record, scalars):
+            counters.cache_hits += serving.is_ready
+            # A step that waits for its compile is to wait once, and pieces cost a launch each.
+            is_patient = self.works_in_background
+            self.advance(serving, Demand.ANY_PROGRAM if is_patient else Demand.BEST_PROGRAM)
         return record
+
+    def stand_in(self, record: GraphRecord, scalars: Scalars) -> Binding | Split | None:
+        """For a graph with no program of its own, once its sizes are seen to vary."""
+        if record.is_ready or not _may_pad(record.target):
+            return None
+        known = record.stand_in
+        if isinstance(known, Split) or (known and known.holds(scalars)):
+            return known
+        if record.family is None:
+            fresh = Family(backend().platform.skips_rows(record.target))
+            key = outlines.skeleton_of(record.graph), record.target
+            record.family = self._families.setdefault(key, fresh)
+        elif known is None and not record.family.varies:
+            return None
+        try:
+            found = record.family.stand_in(Example(record.graph, scalars))
+        except Exception as error:
+            self.reports.note_failure(record.site, f"it could not be padded: {error!r}")
+            found = None
+        with uninterrupted():
+            if isinstance(found, Binding):
+                padded = self.record_of(found.padded.graph, found.scalars(scalars))
+                changing = record.family.changing_scalars() | record.scalars.inputs()
+                self._vary(padded, found.positions(changing))
+            record.stand_in = found
+        return found
+
+    def serving(self, record: GraphRecord, scalars: Scalars) -> GraphRecord | None:
+        """The record whose program would run it. None if it runs in parts."""
+        found = self.stand_in(record, scalars)
+        if isinstance(found, Binding):
+            padded = self.record_of(found.padded.graph, found.scalars(scalars))
+            return record if padded.is_hopeless else padded
+        return None if found else record
 
     def _vary(self, record: GraphRecord, positions: set[Position]) -> None:
         if record.scalars.vary(positions) and record.state is not State.HOPELESS:
@@ -299,6 +345,11 @@ class Scheduler:
         self._abandon_jobs()
         self._worker = Worker(when_idle=compiler_process.stop)
         compiler_process.forget()
+
+
+def _may_pad(target: Target) -> bool:
+    """Precision flags that changed within a graph are tied to its slots."""
+    return options.bounded_sizes and not (backend().mesh or target.earlier_flags)
 
 
 def _cores_for_compiles() -> float:

@@ -12,24 +12,23 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch_weft.diagnostics import events
+from torch_weft.diagnostics import events, timing
 from torch_weft.diagnostics.sampling import sampler
 from torch_weft.graph.loops import find_period
-from torch_weft.runtime import launches
 from torch_weft.runtime.trail import trail
 from torch_weft.scheduling.records import Demand, GraphRecord, State
 from torch_weft.scheduling.scheduler import scheduler
 
 _MAX_SEQUENCES = 1024
 _MAX_CALLS = 1 << 17  # in one sequence
-_LEAST_SECONDS = 1.0  # a sequence that has taken less cannot pay even for loading a program
 # With no clock to go by: recording a call and interpreting it is slow, so few calls are.
 _RECORDED_SHARE, _FREE_RECORDED_CALLS = 1 / 100, 4000
 _FREE_SEQUENCES = 4  # the job's first, which are recorded as soon as they come again
 _LONGEST_FREE_SEQUENCE = 1 << 14  # calls; a longer one is no step, but something like a whole text
 _LEAST_SECONDS_PER_CALL = 1 / 4096  # several times what learning it and two recordings cost
 _FEW_RUNS, _MANY_RUNS = 3, 32  # for one to be recorded within that share, and beyond it
-_MAX_ATTEMPTS = 6  # at recording
+_MAX_ATTEMPTS = 8  # at recording
+_MAX_LOOP_ATTEMPTS = 3
 _COMPILED_SHARE = 0.9  # of a sequence's work, for it to be deferred
 _TRIAL_RUNS = 8
 _LAUNCH_SECONDS = 0.0003
@@ -59,6 +58,10 @@ def _is_final(record: GraphRecord) -> bool:
     return record.state is State.COMPILED
 
 
+def _seconds_waited() -> float:
+    return timing.seconds[timing.Activity.WAITING]
+
+
 def _recent_times() -> collections.deque[float]:
     return collections.deque(maxlen=_TRIAL_RUNS)
 
@@ -72,6 +75,7 @@ class Sequence:
     runs: int = 0  # those that no graph has been credited with
     seconds: float = 0.0  # likewise: what ATen's kernels took, beyond the cost of a launch
     is_asked_for: bool = False
+    is_worth_it: bool = False  # to be recorded, and not merely among the job's first
     needs_whole: bool = False  # its graphs were too slow as pieces
     course: list[int] = field(default_factory=list)
     shares: dict[GraphRecord, float] = field(default_factory=dict)  # of its work, by graph
@@ -79,6 +83,7 @@ class Sequence:
     lost_calls: int = 0  # deferred in vain since it last ran, for beginning as it does
     direct_times: collections.deque[float] = field(default_factory=_recent_times)
     trial_times: list[float] = field(default_factory=list)
+    waited: float = 0.0  # for its last launches, after its end
     saving: float = 0.0  # by each deferred run
 
     def share_that(self, holds: Callable[[GraphRecord], bool]) -> float:
@@ -126,6 +131,8 @@ class Sequences:
         self._left_course = False
         self._last_look = 0  # the length of the sequence then
         self._in_kernels = 0.0  # its seconds in them until then
+        self._last_deferred: Sequence | None = None
+        self._waited = 0.0  # all that had been, at its end
         self._open_loop: Sequence | None = None  # the last that was seen in a new sequence
         trail.expect([])
         trail.hear_all()
@@ -136,6 +143,9 @@ class Sequences:
         is_on_course, so_far, length, _ = trail.progress()
         if is_on_course:
             self.way, self._opening = Way.DEFERRED, so_far
+            if self._last_deferred is not None:
+                self._last_deferred.waited += _seconds_waited() - self._waited
+                self._last_deferred = None
             trail.look_at(0)
         elif self.way is not Way.DIRECT and not self._left_course:
             # A first step often differs from the rest only at its end, so learning goes on.
@@ -147,26 +157,39 @@ class Sequences:
             self.way = Way.DIRECT
             self._look_for_loop(length)
 
-    def learn_calls(self) -> None:
-        """Inferring a new call's results would cost far more than running it."""
+    def learns_calls(self) -> bool:
+        """Inferring a new call's results would cost far more than running it.
+
+        Only a sequence whose sizes keep changing has no other way to show its graphs.
+        """
+        if self.loop is None and any(map(self._must_be_inferred, self._begun())):
+            return False
         self.way, self._known_calls = Way.LEARNING, 0
         if self.loop is not None and self.loop.stage is Stage.DEFERRED:
             self._leave_loop()
         elif self.loop is not None:
             self._miss()
+        return True
+
+    def _must_be_inferred(self, sequence: Sequence) -> bool:
+        return sequence.stage is Stage.STUDIED and sequence.attempts > 0 and sequence.is_worth_it
+
+    def _begun(self) -> list[Sequence]:
+        """The expected ones that begin as the present one does."""
+        return [sequence for sequence in self._expected if sequence.course[0] == self._opening]
 
     def count_learning(self, is_new: bool) -> None:
         self._known_calls = 0 if is_new else self._known_calls + 1
         if self.loop is not None and self._known_calls > self.loop.length:
             self.way = Way.DEFERRED
 
-    def note_cut(self, record: GraphRecord) -> None:
+    def note_cut(self, records: list[GraphRecord]) -> None:
         if self.way is not Way.DEFERRED:
             return
-        self._records.append(record)
-        if self.loop is not None and record.is_ready:
+        self._records += records
+        if self.loop is not None and all(map(_is_ready, records)):
             self.loop.stage, self._misses = Stage.DEFERRED, 0
-            self.loop.take_graphs([record])
+            self.loop.take_graphs(records)
             self._records.clear()
         elif self.loop is not None:
             self._miss()
@@ -206,8 +229,7 @@ class Sequences:
             if self._is_negligible(sequence):
                 trail.pass_over(fingerprint, _LAUNCH_SECONDS)
         elif way is Way.LEARNING:
-            sequence.runs += 1
-            self._attempted(sequence)
+            self._ran_learning(sequence)
         else:
             self._ran_deferred(sequence, records, start - seconds)
 
@@ -234,30 +256,41 @@ class Sequences:
                 return
             sequence.credit_graphs()
             self._enter(sequence, sequence.stage_by_programs())
-        elif sequence.stage is Stage.COUNTED and self._is_worth_recording(sequence):
-            sequence.course = trail.course()
-            self._studied += 1
-            self._enter(sequence, Stage.STUDIED)
+        elif sequence.stage is Stage.COUNTED:
+            sequence.is_worth_it = self._is_worth_recording(sequence)
+            is_free = self._studied < _FREE_SEQUENCES and sequence.length <= _LONGEST_FREE_SEQUENCE
+            if sequence.is_worth_it or (is_free and not sequence.attempts):
+                sequence.course = trail.course()
+                self._studied += 1
+                self._enter(sequence, Stage.STUDIED)
+
+    def _ran_learning(self, sequence: Sequence) -> None:
+        sequence.runs += 1
+        if sequence.stage is Stage.DEFERRED:  # a new size, which will be deferred if it returns
+            self._attempted(sequence, _MANY_RUNS)
+        elif sequence.attempts and not sequence.is_worth_it:
+            self._enter(sequence, Stage.COUNTED)
+        else:
+            self._attempted(sequence)
 
     def _is_worth_recording(self, sequence: Sequence) -> bool:
-        is_free = self._studied < _FREE_SEQUENCES and sequence.length <= _LONGEST_FREE_SEQUENCE
-        if is_free or sequence.is_asked_for:
+        if sequence.is_asked_for:
             return True
         if scheduler.uses_clock:
-            least_seconds = max(_LEAST_SECONDS, _LEAST_SECONDS_PER_CALL * sequence.length)
+            least_seconds = max(scheduler.least_seconds, _LEAST_SECONDS_PER_CALL * sequence.length)
             return sequence.runs >= _FEW_RUNS and sequence.seconds >= least_seconds
         return sequence.runs >= (_FEW_RUNS if self._spare_calls > 0 else _MANY_RUNS)
 
-    def _attempted(self, sequence: Sequence) -> None:
+    def _attempted(self, sequence: Sequence, most: int = _MAX_ATTEMPTS) -> None:
         self._spare_calls -= sequence.length
         sequence.attempts += 1
-        if sequence.attempts >= _MAX_ATTEMPTS:
+        if sequence.attempts >= most:
             self._enter(sequence, Stage.DROPPED)
 
     def _ran_deferred(self, sequence: Sequence, records: list[GraphRecord], start: float) -> None:
-        is_repeat = sequence.shares.keys() == set(records)
-        if not is_repeat:
+        if sequence.shares.keys() != set(records):
             sequence.take_graphs(records)
+        is_repeat = sequence.share_that(lambda record: record.runs > 1) >= _COMPILED_SHARE
         sequence.lost_calls = 0
         stage = sequence.stage_by_programs()
         if stage is Stage.DEFERRED:
@@ -275,11 +308,14 @@ class Sequences:
         self._enter(sequence, stage)
 
     def _keeps_up(self, sequence: Sequence, start: float) -> bool:
-        """Its first deferred runs are timed, with their recording, against its last direct ones."""
-        trials = sequence.trial_times
+        """Its first deferred runs are timed against its last direct ones.
+
+        What counts is the host's time and its waits, since a launch may overlap the next recording.
+        """
+        trials, waited, sequence.waited = sequence.trial_times, sequence.waited, 0.0
+        self._last_deferred, self._waited = sequence, _seconds_waited()
         if len(trials) < _TRIAL_RUNS and sequence.direct_times and scheduler.uses_clock:
-            launches.settle()
-            trials.append(time.perf_counter() - start)
+            trials.append(time.perf_counter() - start + waited)
             if len(trials) == _TRIAL_RUNS:
                 direct = statistics.median(sequence.direct_times)
                 sequence.saving = direct - statistics.median(trials)
@@ -296,7 +332,7 @@ class Sequences:
     def _blame_courses(self, length: int) -> None:
         """Work was deferred in vain. What it resembled is not expected until it comes again."""
         self._spare_calls -= length
-        for sequence in [s for s in self._expected if s.course[0] == self._opening]:
+        for sequence in self._begun():
             sequence.lost_calls += length
             is_studied = sequence.stage is Stage.STUDIED
             if sequence.lost_calls > sequence.length or (is_studied and sequence.runs == 1):
@@ -358,7 +394,7 @@ class Sequences:
             self.loop, self.way, self._misses = loop, Way.DEFERRED, 0
 
     def _has_turned_enough(self, loop: Sequence) -> bool:
-        is_long_enough = loop.seconds >= _LEAST_SECONDS or not scheduler.uses_clock
+        is_long_enough = loop.seconds >= scheduler.least_seconds or not scheduler.uses_clock
         return loop.runs >= _MANY_TURNS and is_long_enough
 
     def _miss(self) -> None:
@@ -380,5 +416,5 @@ class Sequences:
                 time.sleep(_POLL_SECONDS)
         loop.attempts += not loop.shares
         loop.stage = Stage.WAITING if loop.shares else Stage.COUNTED
-        if loop.attempts >= _MAX_ATTEMPTS // 2 and not loop.shares:
+        if loop.attempts >= _MAX_LOOP_ATTEMPTS and not loop.shares:
             loop.stage = Stage.DROPPED

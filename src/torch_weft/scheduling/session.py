@@ -78,7 +78,7 @@ class Session:
         self.tape = Tape(new_nodes())
         self.sequences = Sequences()
         self._mode = Mode.LEARNING  # until the device starts
-        self._follows_sequences = self._has_host_kernels = False
+        self._follows_sequences = self._has_host_kernels = self._is_alone = False
         self._capture: _Capture | None = None
         self._is_aside = False
         self._issuer = Issuer()  # the thread that recorded last
@@ -125,7 +125,8 @@ class Session:
     def _enter(self, mode: Mode, allowance: int = 0) -> None:
         is_allowed = mode in _CUT_BY_COUNT and not self._issuer.has_error
         self._issuer.allowance, self._mode = allowance if is_allowed else 0, mode
-        trail.switch(self._follows_sequences and not (self._capture or self.sequences.loop))
+        is_trailed = self._follows_sequences and not (self._capture or self.sequences.loop)
+        trail.switch(is_trailed, options.bounded_sizes and self._is_alone)
         if front:
             is_direct = mode is Mode.DIRECT and self._has_host_kernels
             records = mode in _CUT_BY_COUNT and type(self.tape.nodes) is list
@@ -137,6 +138,8 @@ class Session:
         running = backend.started()
         has_kernels = running is not None and backend.uses_torch_kernels()
         self._has_host_kernels = bool(has_kernels and running and running.platform.is_host)
+        # Ranks have batches of their own, so their sizes would lead them to different speeds.
+        self._is_alone = running is not None and running.rank is None
         self._follows_sequences = has_kernels and options.mode == "auto" and not is_deterministic()
         if self._capture is None:
             self._enter(self._resting_mode())
@@ -157,8 +160,8 @@ class Session:
 
     def learns_by_running(self) -> bool:
         """For a new call. True if it is to run at once, as are those after it."""
-        if self._mode is Mode.RECORDING and self._follows_sequences:
-            self.sequences.learn_calls()
+        is_expected = self._mode is Mode.RECORDING and self._follows_sequences
+        if is_expected and self.sequences.learns_calls():
             self.cut("an operator met new shapes or arguments")
         return self._mode in _AT_ONCE
 
@@ -387,9 +390,9 @@ class Session:
         if is_deterministic():
             executor.run_by_node(segment, self._commit)
             return
-        record = executor.run(segment, self._commit)
+        records = executor.run(segment, self._commit)
         if self._follows_sequences:
-            self.sequences.note_cut(record)
+            self.sequences.note_cut(records)
             self._follow_way()
 
     def end_sequence(self, reason: str) -> None:
@@ -433,7 +436,7 @@ class Session:
         """All of the tape. If another thread has work on it, each node's site names its issuer."""
         segment = self.tape.segment()
         if self.tape.unchecked:  # its inputs stay whole, in case its writes must be taken back
-            segment = segment._replace(graph=segment.graph._replace(donated=()))
+            segment = segment._replace(graph=segment.graph._replace(donated=()), may_fail=True)
         if len(self._turns) == 1 and self._turns[0] is this_thread.issuer:
             return segment
         issuer, sites = self._turns[0], dict[int, str]()

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_weft.compiler.rules import schemas
+from torch_weft.compiler.rules.axes import Axes
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, numpy_dtype
 from torch_weft.internals.torch_names import OpOverload, OpOverloadPacket, has_kernel, overloads
 from torch_weft.types import Args, Kernel, Kwargs
@@ -42,6 +43,7 @@ class Rule:
     is_wide      `lower` needs 64-bit types, even on a device that emulates them.
     torch_kernel A random operator in PyTorch's terms, drawing the same numbers as `lower`.
     infer        Replaces PyTorch's meta kernel, on meta tensors.
+    axes         What a padded axis means to it. See `axes.py`; a pointwise rule needs none.
     probe        False if the CPU kernel must not be tried on made-up data to learn its layouts.
     """
 
@@ -55,6 +57,7 @@ class Rule:
     is_wide: bool = False
     torch_kernel: Kernel | None = None
     infer: Kernel | None = None
+    axes: Axes | None = None
     probe: bool = True
 
     def apply(

@@ -2,6 +2,7 @@
 
 import math
 
+from torch_weft.compiler.rules.axes import along_dim, apart, not_along_dim
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, cast, widen
 from torch_weft.compiler.rules.elementwise import divide, elementwise
 from torch_weft.compiler.rules.table import aten, rule
@@ -41,7 +42,7 @@ def leaky_relu_backward(grad: Array, x: Array, slope: Array, is_result: bool) ->
     return jnp.where(x > 0, grad, grad * slope)
 
 
-@rule(aten._prelu_kernel_backward)
+@rule(aten._prelu_kernel_backward, axes=apart)
 def prelu_backward(grad: Array, x: Array, slope: Array) -> tuple[Array, Array]:
     grad, x, slope = jnp.broadcast_arrays(grad, x, slope)
     return jnp.where(x > 0, grad, grad * slope), jnp.where(x > 0, 0, grad * x)
@@ -129,7 +130,7 @@ def mish_backward(grad: Array, x: Array) -> Array:
 elementwise(aten.sigmoid)(lambda x: lax.logistic(x))
 
 
-@rule(aten.log_sigmoid_forward)
+@rule(aten.log_sigmoid_forward, axes=apart)
 def log_sigmoid(x: Array) -> tuple[Array, Array]:
     x = widen(x)
     decay = lax.exp(-jnp.abs(x))  # the CPU's backward kernel reads this
@@ -145,13 +146,13 @@ def _halves(x: Array, dim: int) -> list[Array]:
     return jnp.split(widen(x), 2, dim)
 
 
-@rule(aten.glu)
+@rule(aten.glu, axes=not_along_dim)
 def glu(x: Array, dim: int) -> Array:
     value, gate = _halves(x, dim)
     return value * lax.logistic(gate)
 
 
-@rule(aten.glu_backward)
+@rule(aten.glu_backward, axes=not_along_dim)
 def glu_backward(grad: Array, x: Array, dim: int) -> Array:
     value, gate = _halves(x, dim)
     grad, gate = widen(grad), lax.logistic(gate)
@@ -219,32 +220,32 @@ def _shifted(x: Array, dim: int) -> Array:
     return x - x.max(_axis(x, dim), keepdims=True, initial=-jnp.inf)
 
 
-@rule(aten._softmax)
+@rule(aten._softmax, axes=along_dim(-math.inf))
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     weights = lax.exp(_shifted(x, dim))
     return weights / weights.sum(_axis(x, dim), keepdims=True)
 
 
-@rule(aten._safe_softmax)
+@rule(aten._safe_softmax, axes=along_dim(-math.inf))
 def safe_softmax(x: Array, dim: int, dtype: DType | None, *, out: ArrayType) -> Array:
     x = cast(x, out.dtype)
     is_masked = (x == -jnp.inf).all(_axis(x, dim), keepdims=True)
     return jnp.where(is_masked, 0, softmax(x, dim, False))
 
 
-@rule(aten._log_softmax)
+@rule(aten._log_softmax, axes=along_dim(-math.inf))
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     x = _shifted(x, dim)
     return x - lax.log(lax.exp(x).sum(_axis(x, dim), keepdims=True))
 
 
-@rule(aten._softmax_backward_data)
+@rule(aten._softmax_backward_data, axes=along_dim(0))
 def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: DType) -> Array:
     grad, y = widen(grad), widen(y)
     return y * (grad - (grad * y).sum(_axis(y, dim), keepdims=True))
 
 
-@rule(aten._log_softmax_backward_data)
+@rule(aten._log_softmax_backward_data, axes=along_dim(0))
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: DType) -> Array:
     grad = widen(grad)
     return grad - lax.exp(widen(y)) * grad.sum(_axis(y, dim), keepdims=True)

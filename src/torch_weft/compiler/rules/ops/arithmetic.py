@@ -5,6 +5,7 @@ from types import NotImplementedType
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.axes import apart_on_ones
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import (
     Array,
@@ -182,7 +183,7 @@ def ldexp(x: Array | Number, exponent: Array | Number, *, out: ArrayType) -> Arr
     return jnp.ldexp(x, jnp.clip(cast(exponent, np.int64), -4096, 4096))
 
 
-@elementwise(aten.gcd)
+@elementwise(aten.gcd, axes=apart_on_ones)
 def gcd(x: Array, y: Array) -> Array:
     """Euclid's algorithm, in the CPU's steps. `jnp.gcd` never ends for the lowest integer."""
 
@@ -194,7 +195,7 @@ def gcd(x: Array, y: Array) -> Array:
     return lax.while_loop(lambda pair: pair[0].any(), step, (x, y))[1]
 
 
-@elementwise(aten.lcm)
+@elementwise(aten.lcm, axes=apart_on_ones)
 def lcm(x: Array, y: Array) -> Array:
     x, y = (cast(v, np.promote_types(v.dtype, np.int32)) for v in (x, y))  # as C++ promotes
     common = gcd(x, y)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, refuse_if
 from torch_weft.compiler.rules.context import overridable
 from torch_weft.compiler.rules.dtypes import Array, Number, widen
 from torch_weft.compiler.rules.table import aten, rule
@@ -68,7 +69,26 @@ def _scores(scoring: Scoring, query: Array, key: Array) -> Array:
     return scores
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu, varying=("scale",))
+def _attention_axes(node: PaddedCall) -> Results:
+    """No query sees a padded key, and a padded query adds nothing to a gradient."""
+    query, key, mask = node["query"], node["key"], node["attn_mask"]
+    refuse_if(query.varying([1, 3]) or key.varying([1]))
+    is_backward = "grad_out" in node.operands
+    changed = [name for name in node.operands if is_backward or name in ("key", "value")]
+    changes = {name: node[name].filled(0, [-2 if name == "attn_mask" else 2]) for name in changed}
+    mask = changes.get("attn_mask", mask)
+    if node["is_causal"]:
+        node.pack(query, [2])
+        node.pack(key, [2])
+    is_hidden_anyway = node["is_causal"] and query.dims[2] == key.dims[2] and mask is None
+    if key.varying([2]) and not is_hidden_anyway:
+        hidden = key.padding([2]).permute([0, 1, 3, 2])
+        zeros = hidden.to(query.dtype) * 0
+        changes["attn_mask"] = (zeros if mask is None else mask + zeros).masked(hidden, -math.inf)
+    return node.run(changes)
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu, varying=("scale",), axes=_attention_axes)
 def attention(
     query: Array,
     key: Array,
@@ -97,7 +117,11 @@ def attend(scoring: Scoring, *operands: Array) -> tuple[Array, Array]:
     return by_head(weights, value, 2) / total, (peak + lax.log(total))[..., 0]
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, varying=("scale",))
+@rule(
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    varying=("scale",),
+    axes=_attention_axes,
+)
 def attention_backward(
     grad: Array,
     query: Array,

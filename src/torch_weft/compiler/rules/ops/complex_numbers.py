@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from torch_weft.compiler.rules.axes import apart
 from torch_weft.compiler.rules.dtypes import Array, is_complex
 from torch_weft.compiler.rules.elementwise import elementwise
 from torch_weft.compiler.rules.ops.transcendental import atan2
@@ -24,12 +25,12 @@ def conj_physical_(x: torch.Tensor) -> torch.Tensor:
     return x.copy_(torch.conj_physical(x))
 
 
-@rule(aten.complex.default)
+@rule(aten.complex.default, axes=apart)
 def from_parts(real: Array, imag: Array) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imag))
 
 
-@rule(aten.polar.default)
+@rule(aten.polar.default, axes=apart)
 def polar(radius: Array, angle: Array) -> Array:
     return from_parts(radius * lax.cos(angle), radius * lax.sin(angle))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, refuse_if, swept_shape, to_sizes
 from torch_weft.compiler.rules.context import overridable, target
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast, widen
 from torch_weft.compiler.rules.ops.matmul import as_factor, precision
@@ -95,7 +96,20 @@ def _infer_backward(
     return *(g if g is None else _like_cpu(x, weight, g) for g in found), bias
 
 
-@rule(aten.convolution.default, infer=_infer)
+def _convolution_axes(node: PaddedCall) -> Results:
+    """Zeros in the padding are what the true image has beyond its edge."""
+    x, weight, grad = node["input"], node["weight"], node.get("grad_output")
+    refuse_if(weight.varying() or not x.layout.numel)
+    image = range(2, x.ndim)
+    node.pack(x, image)
+    swept = swept_shape(aten.convolution.default, x, weight, None, *map(node.get, Geometry._fields))
+    if grad is None:
+        [result] = node.run(input=x.filled(0, image), shapes=[[x.dims[0], *swept[1:]]])
+        return [to_sizes(result, node.shapes[0], image)]
+    return node.run(grad_output=to_sizes(grad.filled(0), swept, image), input=x.filled(0))
+
+
+@rule(aten.convolution.default, infer=_infer, axes=_convolution_axes)
 def convolution(
     x: Array, weight: Array, bias: Array | None, *geometry: Any, out: ArrayType
 ) -> Array:
@@ -107,7 +121,7 @@ def convolution(
     return jnp.moveaxis(jnp.moveaxis(result, 1, -1) + widen(bias).ravel(), -1, 1)
 
 
-@rule(aten.convolution_backward.default, infer=_infer_backward)
+@rule(aten.convolution_backward.default, infer=_infer_backward, axes=_convolution_axes)
 def convolution_backward(
     grad: Array, x: Array, weight: Array, bias_sizes: Ints | None, *rest: Any, out: list[ArrayType]
 ) -> tuple[Array, ...]:

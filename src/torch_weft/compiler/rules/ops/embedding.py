@@ -1,5 +1,6 @@
 """Embedding tables."""
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, for_reading, refuse_if
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, widen
 from torch_weft.compiler.rules.indices import read_at, reduce_at, require_in_bounds
@@ -7,7 +8,11 @@ from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.internals.lazy_jax import jnp
 
 
-@rule(aten.embedding, can_fail=True)
+def _embedding_axes(node: PaddedCall) -> Results:
+    return node.run(indices=for_reading(node, node.x, 0, node["indices"]))
+
+
+@rule(aten.embedding, can_fail=True, axes=_embedding_axes)
 def embedding(weight: Array, indices: Array, *gradient_options: object, out: ArrayType) -> Array:
     rows = len(weight)
     message = f"index {{}} is out of range for an embedding of {rows} rows"
@@ -15,7 +20,12 @@ def embedding(weight: Array, indices: Array, *gradient_options: object, out: Arr
     return read_at(weight, (indices,), out)
 
 
-@rule(aten.embedding_dense_backward)
+def _backward_axes(node: PaddedCall) -> Results:
+    refuse_if(node["scale_grad_by_freq"] or not isinstance(node["num_weights"], int))
+    return node.run(grad_output=node.x.filled(0), indices=node["indices"].filled(0))
+
+
+@rule(aten.embedding_dense_backward, axes=_backward_axes)
 def embedding_backward(
     grad: Array, indices: Array, rows: int, padding_index: int, scale_by_frequency: bool
 ) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torch_weft.compiler.rules.arguments import refuse_what_cpu_refuses
+from torch_weft.compiler.rules.axes import PaddedCall, Results, apart
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, Number, cast, is_complex
 from torch_weft.compiler.rules.elementwise import divide
 from torch_weft.compiler.rules.table import ALL, aten, composite, rule
@@ -14,7 +15,7 @@ from torch_weft.internals.lazy_jax import jnp, lax
 from torch_weft.internals.torch_names import OpOverload, plain_kernels
 
 
-@rule(aten.fill, varying=("value",), overwrites=True)
+@rule(aten.fill, varying=("value",), overwrites=True, axes=apart)
 def fill(x: Array, value: Array | Number) -> Array:
     return jnp.broadcast_to(cast(value, x.dtype), x.shape)
 
@@ -30,12 +31,12 @@ def scalar_tensor(
     return torch.empty((), dtype=dtype, device=device).fill_(value)
 
 
-@rule(aten.zero, overwrites=True)
+@rule(aten.zero, overwrites=True, axes=apart)
 def zero(x: Array) -> Array:
     return jnp.zeros_like(x)
 
 
-@rule(aten.copy.default, overwrites=True)
+@rule(aten.copy.default, overwrites=True, axes=apart)
 def copy(x: Array, source: Array) -> Array:
     return jnp.broadcast_to(cast(source, x.dtype), x.shape)
 
@@ -52,7 +53,11 @@ def _infer_count(end: Number, *, dtype: torch.dtype | None = None, **_: object) 
     return torch.empty(length, dtype=dtype, device="meta")
 
 
-@rule(aten.arange.default, infer=_infer_count)
+@rule(
+    aten.arange.default,
+    infer=_infer_count,
+    axes=lambda node: node.run(end=node.bounds(node.shapes[0])[0]),
+)
 def count_up(end: Number, *, out: ArrayType) -> Array:
     return lax.iota(np.int32 if out.size < 1 << 31 else np.int64, out.size)
 
@@ -166,7 +171,12 @@ def logspace(start: Number, end: Number, steps: int, base: Number, *, out: Array
     return jnp.power(cast(base, exponents.dtype), exponents)
 
 
-@rule(aten.eye.default, aten.eye.m)
+def _eye_axes(node: PaddedCall) -> Results:
+    rows, columns = node.bounds(node.shapes[0])
+    return node.run(n=rows) if node.get("m") is None else node.run(n=rows, m=columns)
+
+
+@rule(aten.eye.default, aten.eye.m, axes=_eye_axes)
 def eye(*size: int, out: ArrayType) -> Array:
     return jnp.eye(out.shape[0], out.shape[1], dtype=bool)
 

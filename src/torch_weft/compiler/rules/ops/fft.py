@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from torch_weft.compiler.rules.axes import not_along_dim
 from torch_weft.compiler.rules.dtypes import Array
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.internals.lazy_jax import jnp
@@ -40,7 +41,7 @@ def _in_cpu_order(op: OpOverload) -> Callable[..., torch.Tensor]:
     return infer
 
 
-@rule(aten._fft_c2c, infer=_in_cpu_order(aten._fft_c2c.default))
+@rule(aten._fft_c2c, infer=_in_cpu_order(aten._fft_c2c.default), axes=not_along_dim)
 def complex_to_complex(x: Array, dims: Dims, normalization: int, forward: bool) -> Array:
     transform = jnp.fft.fftn if forward else jnp.fft.ifftn
     norm = (_FORWARD_NORMS if forward else _INVERSE_NORMS)[normalization]
@@ -49,7 +50,7 @@ def complex_to_complex(x: Array, dims: Dims, normalization: int, forward: bool) 
     return x
 
 
-@rule(aten._fft_r2c, infer=_in_cpu_order(aten._fft_r2c.default))
+@rule(aten._fft_r2c, infer=_in_cpu_order(aten._fft_r2c.default), axes=not_along_dim)
 def real_to_complex(x: Array, dims: Dims, normalization: int, onesided: bool) -> Array:
     if not onesided:
         return complex_to_complex(x, dims, normalization, forward=True)
@@ -58,7 +59,7 @@ def real_to_complex(x: Array, dims: Dims, normalization: int, onesided: bool) ->
 
 
 # A probe that shrinks `x` but not `size` would have the kernel read past its end.
-@rule(aten._fft_c2r, infer=_in_cpu_order(aten._fft_c2r.default), probe=False)
+@rule(aten._fft_c2r, infer=_in_cpu_order(aten._fft_c2r.default), probe=False, axes=not_along_dim)
 def complex_to_real(x: Array, dims: Dims, normalization: int, size: int) -> Array:
     x = complex_to_complex(x, dims[:-1], normalization, forward=False)
     return jnp.fft.irfft(x, size, axis=dims[-1], norm=_INVERSE_NORMS[normalization])

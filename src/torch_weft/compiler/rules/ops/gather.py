@@ -1,12 +1,19 @@
 """Operators that read at the positions in an index tensor."""
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, for_reading, refuse_unequal
 from torch_weft.compiler.rules.dtypes import Array, ArrayType
 from torch_weft.compiler.rules.indices import along, read_at, require_in_bounds
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.internals.lazy_jax import jnp, lax
 
 
-@rule(aten.gather.default, can_fail=True)
+def _gather_axes(node: PaddedCall) -> Results:
+    x, dim, index = node.x, node["dim"], node["index"]
+    refuse_unequal(x, index, but=dim)
+    return node.run(index=for_reading(node, x, dim, index))
+
+
+@rule(aten.gather.default, can_fail=True, axes=_gather_axes)
 def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool, out: ArrayType) -> Array:
     if not index.size:
         return index
@@ -20,7 +27,11 @@ def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool, out: ArrayTyp
     return jnp.take_along_axis(x, index, dim, mode="clip").reshape(out.shape)
 
 
-@rule(aten.index_select.default, can_fail=True)
+@rule(
+    aten.index_select.default,
+    can_fail=True,
+    axes=lambda node: node.run(index=for_reading(node, node.x, node["dim"], node["index"])),
+)
 def index_select(x: Array, dim: int, index: Array, *, out: ArrayType) -> Array:
     x = jnp.atleast_1d(x)
     dim %= x.ndim

@@ -6,6 +6,13 @@ from types import NotImplementedType
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.axes import (
+    PaddedCall,
+    Results,
+    for_reading,
+    refuse_if,
+    with_spare_slice,
+)
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast
 from torch_weft.compiler.rules.indices import (
@@ -31,7 +38,14 @@ def index_with_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | No
     return aten.index.Tensor(x, _without_masks(x, indices, torch.nonzero))
 
 
-@rule(aten.index.Tensor, can_fail=True)
+def _index_axes(node: PaddedCall) -> Results:
+    indices = enumerate(node["indices"])
+    return node.run(
+        indices=[i and for_reading(node, node.x, dim, i, wraps=True) for dim, i in indices]
+    )
+
+
+@rule(aten.index.Tensor, can_fail=True, axes=_index_axes)
 def index(x: Array, indices: Sequence[Array | None], *, out: ArrayType) -> Array:
     return read_at(x, _checked(x, indices), out)
 
@@ -87,7 +101,21 @@ def _check_values(x: Tensor, values: Tensor, shape: list[int]) -> None:
         )
 
 
-@rule(*_PUTS, can_fail=True, infer=_infer_index_put, probe=False)
+def _put_axes(node: PaddedCall) -> Results:
+    x, indices = node.x, list(node["indices"])
+    (dim, first), *others = [(dim, index) for dim, index in enumerate(indices) if index]
+    if first.dtype in _MASK_DTYPES:
+        refuse_if(node["values"].layout.numel != 1)
+        return node.run()
+    for other, index in others:
+        indices[other] = for_reading(node, x, other, index, wraps=True)
+        first = first.to(torch.int64) + index * 0  # so that it has all of their padding
+    wider, indices[dim] = with_spare_slice(x, dim, first, wraps=True)
+    [result] = node.run(self=wider, indices=indices, shapes=[wider.dims])
+    return [result.resized(dim, x.dims[dim])]
+
+
+@rule(*_PUTS, can_fail=True, infer=_infer_index_put, probe=False, axes=_put_axes)
 def index_put(
     x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, *_: bool
 ) -> Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.axes import batched
 from torch_weft.compiler.rules.dtypes import Array, DType, cast, widen
 from torch_weft.compiler.rules.table import aten, composite, rule
 from torch_weft.compiler.rules.windows import OUTSIDE, Taps, apply_taps, pull_back_taps
@@ -207,6 +208,8 @@ _MODES: dict[str, Mode] = {
 
 for _name, _mode in _MODES.items():
     if hasattr(aten, _name):  # older PyTorch has no Lanczos
-        rule(getattr(aten, _name).default)(functools.partial(_resize, _mode))
+        rule(getattr(aten, _name).default, axes=batched())(functools.partial(_resize, _mode))
         _back = _nearest_for_gradients if _mode is _nearest else _mode
-        rule(getattr(aten, f"{_name}_backward").default)(functools.partial(_resize_backward, _back))
+        rule(getattr(aten, f"{_name}_backward").default, axes=batched())(
+            functools.partial(_resize_backward, _back)
+        )

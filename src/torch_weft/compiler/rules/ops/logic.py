@@ -5,6 +5,7 @@ from types import NotImplementedType
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.axes import apart
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, is_float
 from torch_weft.compiler.rules.elementwise import elementwise
@@ -53,7 +54,7 @@ def where(condition: Array, x: Array | Number, y: Array | Number, *, out: ArrayT
     return jnp.where(condition, cast(x, out.dtype), cast(y, out.dtype))
 
 
-@rule(aten.masked_fill, varying=("value",))
+@rule(aten.masked_fill, varying=("value",), axes=apart)
 def masked_fill(x: Array, mask: Array, value: Array | Number) -> Array:
     return jnp.where(mask, cast(value, x.dtype), x)
 

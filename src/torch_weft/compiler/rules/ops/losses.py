@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, checked, refuse_if
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, widen
 from torch_weft.compiler.rules.table import aten, rule
@@ -27,12 +28,31 @@ def _weighted(x: Array, weight: Array | None) -> Array:
     return x if weight is None else x * widen(weight)
 
 
-@rule(aten.mse_loss)
+def _loss_axes(node: PaddedCall) -> Results:
+    """Of a loss for each element."""
+    operands = {name: x.widened().filled(0) for name, x in node.operands.items()}
+    x, target, reduction = operands["self"], operands["target"], node["reduction"]
+    refuse_if(x.dims != target.dims)
+    [losses] = node.run(operands, reduction=NONE, shapes=[x.dims], dtype=x.dtype)
+    if reduction == NONE:
+        return [losses]
+    return [(losses.mean if reduction == MEAN else losses.sum)(range(losses.ndim))]
+
+
+def _loss_backward_axes(node: PaddedCall) -> Results:
+    if node["reduction"] != MEAN:
+        return node.run()
+    operands = {name: x.widened() for name, x in node.operands.items()}
+    x = operands["self"]
+    return [node.run(operands, reduction=SUM, dtype=x.dtype)[0] / x.count()]
+
+
+@rule(aten.mse_loss, axes=_loss_axes)
 def mse_loss(x: Array, target: Array, reduction: int) -> Array:
     return _reduce(jnp.square(widen(x) - widen(target)), reduction)
 
 
-@rule(aten.mse_loss_backward)
+@rule(aten.mse_loss_backward, axes=_loss_backward_axes)
 def mse_loss_backward(grad: Array, x: Array, target: Array, reduction: int) -> Array:
     scale = 2 / max(x.size, 1) if reduction == MEAN else 2
     return scale * (widen(x) - widen(target)) * widen(grad)
@@ -42,25 +62,25 @@ def _huber(error: Array, delta: float) -> Array:
     return jnp.where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
 
 
-@rule(aten.huber_loss)
+@rule(aten.huber_loss, axes=_loss_axes)
 def huber_loss(x: Array, target: Array, reduction: int, delta: float) -> Array:
     return _reduce(_huber(widen(x) - widen(target), delta), reduction)
 
 
-@rule(aten.huber_loss_backward)
+@rule(aten.huber_loss_backward, axes=_loss_backward_axes)
 def huber_loss_backward(
     grad: Array, x: Array, target: Array, reduction: int, delta: float
 ) -> Array:
     return jnp.clip(widen(x) - widen(target), -delta, delta) * _spread(grad, x.size, reduction)
 
 
-@rule(aten.smooth_l1_loss)
+@rule(aten.smooth_l1_loss, axes=_loss_axes)
 def smooth_l1_loss(x: Array, target: Array, reduction: int, beta: float) -> Array:
     error = widen(x) - widen(target)
     return _reduce(_huber(error, beta) / beta if beta else abs(error), reduction)
 
 
-@rule(aten.smooth_l1_loss_backward)
+@rule(aten.smooth_l1_loss_backward, axes=_loss_backward_axes)
 def smooth_l1_loss_backward(
     grad: Array, x: Array, target: Array, reduction: int, beta: float
 ) -> Array:
@@ -69,7 +89,7 @@ def smooth_l1_loss_backward(
     return slope * _spread(grad, x.size, reduction)
 
 
-@rule(aten.binary_cross_entropy, can_fail=True)
+@rule(aten.binary_cross_entropy, can_fail=True, axes=_loss_axes)
 def binary_cross_entropy(x: Array, target: Array, weight: Array | None, reduction: int) -> Array:
     x, target = widen(x), widen(target).reshape(x.shape)
     for name, value in (("input", x), ("target", target)):
@@ -79,7 +99,7 @@ def binary_cross_entropy(x: Array, target: Array, weight: Array | None, reductio
     return _reduce(_weighted((target - 1) * log_no - target * log_yes, weight), reduction)
 
 
-@rule(aten.binary_cross_entropy_backward)
+@rule(aten.binary_cross_entropy_backward, axes=_loss_backward_axes)
 def binary_cross_entropy_backward(
     grad: Array, x: Array, target: Array, weight: Array | None, reduction: int
 ) -> Array:
@@ -88,7 +108,7 @@ def binary_cross_entropy_backward(
     return _weighted(slope * _spread(grad, x.size, reduction), weight)
 
 
-@rule(aten.binary_cross_entropy_with_logits)
+@rule(aten.binary_cross_entropy_with_logits, axes=_loss_axes)
 def binary_cross_entropy_with_logits(
     x: Array, target: Array, weight: Array | None, pos_weight: Array | None, reduction: int
 ) -> Array:
@@ -112,7 +132,18 @@ def _labels(x: Array, target: Array, weight: Array | None, ignore_index: int) ->
     return target, counts, cast(jnp.where(counts, weights, 0), widen(x).dtype)
 
 
-@rule(aten.nll_loss_forward, aten.nll_loss2d_forward, can_fail=True)
+def _label_axes(node: PaddedCall) -> Results:
+    """The padding has the label that is ignored."""
+    x, target, ignored = node["self"], node["target"].to(torch.int64), node["ignore_index"]
+    refuse_if(not isinstance(ignored, int))
+    if x.varying([axis := min(1, x.ndim - 1)]):
+        node.pack(x, [axis])
+        is_ignored = target.elementwise(aten.eq.Scalar, ignored, dtype=torch.bool)
+        target = is_ignored.select(target, checked(target, x.dims[axis]))
+    return node.run(target=target.filled(ignored))
+
+
+@rule(aten.nll_loss_forward, aten.nll_loss2d_forward, can_fail=True, axes=_label_axes)
 def nll_loss(
     x: Array,
     target: Array,
@@ -153,7 +184,7 @@ def _label_gradients(
     return is_label, jnp.where(counts, -grad * weights, 0)
 
 
-@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+@rule(aten.nll_loss_backward, aten.nll_loss2d_backward, axes=_label_axes)
 def nll_loss_backward(*args: Any) -> Array:
     return jnp.where(*_label_gradients(*args), 0)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, apart, batched
 from torch_weft.compiler.rules.context import overridable, target
 from torch_weft.compiler.rules.dtypes import (
     Array,
@@ -21,6 +22,7 @@ from torch_weft.compiler.rules.dtypes import (
 from torch_weft.compiler.rules.ops.arithmetic import scaled
 from torch_weft.compiler.rules.table import ALL, aten, rule
 from torch_weft.internals.lazy_jax import jax, jnp, lax
+from torch_weft.sizes.positions import BOUNDED_PRODUCT
 
 
 def precision(allow_fast: bool) -> lax.Precision:
@@ -40,7 +42,24 @@ def contract(a: Array, b: Array, dimensions: lax.DotDimensionNumbers) -> Array:
     return lax.dot_general(a, b, dimensions, precision(target().fast_matmul), dtype)
 
 
-@rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+def _product_axes(node: PaddedCall) -> Results:
+    """The factors are the last two tensors."""
+    *terms, (first, left), (second, right) = node.operands.items()
+    bias = terms[0][1] if terms else None
+    is_linear = node.call.op in (aten.mm.default, aten.addmm.default) and not node.call.kwargs
+    can_skip = (
+        is_linear and node.builder.skips_rows and left.dtype in (torch.float32, torch.float64)
+    )
+    if can_skip and not right.varying([1]) and (bias is None or bias.ndim == 1):
+        left, right = left.packed(), right.packed()
+        operands = bias, left, right, node.builder.sizes(left.dims)
+        axes = left.axes[0], right.axes[1]
+        return [left.then(BOUNDED_PRODUCT, *operands, axes=axes, order=(0, 1))]
+    depth = max(right.ndim - 2, 0)
+    return node.run({first: left.filled(0, [-1]), second: right.filled(0, [depth])})
+
+
+@rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, axes=_product_axes)
 def product(a: Array, b: Array) -> Array:
     batch = tuple(range(a.ndim - 2))
     return contract(a, b, (((a.ndim - 1,), (len(batch),)), (batch, batch)))
@@ -51,7 +70,7 @@ def biased_product(a: Array, b: Array, bias: Array) -> Array:
     return _weighted_sum(bias, product(a, b), 1, 1)
 
 
-@rule(aten.mm.dtype, aten.bmm.dtype)
+@rule(aten.mm.dtype, aten.bmm.dtype, axes=_product_axes)
 def product_as(a: Array, b: Array, out_dtype: DType) -> Array:
     return product(a, b)
 
@@ -67,7 +86,7 @@ def int_mm(a: Array, b: Array) -> Array:
 
 
 # The CPU's kernel crashes on rows that are not aligned, as a miniature's are.
-@rule(aten._weight_int8pack_mm, probe=False)
+@rule(aten._weight_int8pack_mm, probe=False, axes=batched(1))
 def weight_int8pack_mm(x: Array, weight: Array, scales: Array) -> Array:
     return product(x, cast(weight, x.dtype).T) * widen(scales)
 
@@ -80,12 +99,12 @@ def _weighted_sum(x: Array, update: Array, beta: Number, alpha: Number) -> Array
     return jnp.where(beta == 0, update, update + scaled(x, beta))
 
 
-@rule(aten.baddbmm.default, aten.addmv, varying=(ALL,))
+@rule(aten.baddbmm.default, aten.addmv, varying=(ALL,), axes=_product_axes)
 def add_product(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
     return _weighted_sum(x, product(a, b), beta, alpha)
 
 
-@rule(aten.addmm.default, varying=(ALL,))
+@rule(aten.addmm.default, varying=(ALL,), axes=_product_axes)
 def linear(x: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
     if all(is_constant(factor) and factor == 1 for factor in (beta, alpha)):
         return biased_product(a, b, x)
@@ -107,7 +126,7 @@ def add_product_as(
     return add_product(x, a, b, beta, alpha)
 
 
-@rule(aten._addmm_activation, varying=(ALL,))
+@rule(aten._addmm_activation, varying=(ALL,), axes=_product_axes)
 def addmm_activation(
     x: Array, a: Array, b: Array, beta: Number, alpha: Number, use_gelu: bool
 ) -> Array:
@@ -126,7 +145,7 @@ def addr(x: Array, a: Array, b: Array, beta: Number, alpha: Number, *, out: Arra
     return _weighted_sum(x, a[:, None] * b, beta, alpha)
 
 
-@rule(aten.linalg_cross)
+@rule(aten.linalg_cross, axes=apart)
 def cross(a: Array, b: Array, dim: int) -> Array:
     return jnp.cross(widen(a), widen(b), axis=dim)
 

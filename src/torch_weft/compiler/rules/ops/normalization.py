@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, apart, refuse_if
 from torch_weft.compiler.rules.dtypes import Array, Number, widen
 from torch_weft.compiler.rules.moments import moments
 from torch_weft.compiler.rules.table import aten, composite, rule
 from torch_weft.internals.lazy_jax import jnp, lax
 from torch_weft.internals.memory_formats import suggest_memory_format
+from torch_weft.sizes.values import Padded
 from torch_weft.types import Shape
 
 Tensor = torch.Tensor
@@ -52,7 +54,44 @@ def _infer_layer_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Ten
     return tuple(like.new_empty(like.shape) if wanted else None for like, wanted in pairs)
 
 
-@rule(aten.native_layer_norm, varying=("eps",), infer=_infer_layer_norm)
+def _layer_norm_axes(node: PaddedCall) -> Results:
+    """The parameters' gradients are sums over the rows."""
+    refuse_if(node["input"].varying(range(-len(node["normalized_shape"]), 0)))
+    if not any(node.get("output_mask", [])[1:]):
+        return node.run()
+    return node.run({name: x.filled(0) for name, x in node.operands.items()})
+
+
+def _normalized(x: Padded, dims: Sequence[int], eps: object) -> tuple[Padded, ...]:
+    """With the mean, the variance and the scale, all of the true elements."""
+    rough = x.mean(dims)
+    error = (x - rough).mean(dims)  # as in `moments`
+    deviations = x - rough - error
+    variance = (deviations * deviations).mean(dims)
+    scale = (variance + eps).elementwise(aten.rsqrt.default)
+    return deviations * scale, rough + error, variance, scale
+
+
+def _normalized_backward(
+    grad: Padded, normal: Padded, scale: Padded, dims: Sequence[int]
+) -> Padded:
+    return (grad - grad.mean(dims) - normal * (grad * normal).mean(dims)) * scale
+
+
+def _by_channel(x: Padded, weight: Padded | None, bias: Padded | None = None) -> Padded:
+    x = x * weight.widened().along(1, x.ndim) if weight else x
+    return x + bias.widened().along(1, x.ndim) if bias else x
+
+
+def _beside_channels(x: Padded) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _affine_gradients(grad: Padded, normal: Padded) -> list[Padded]:
+    return [x.sum(_beside_channels(x)) for x in (grad * normal, grad)]
+
+
+@rule(aten.native_layer_norm, varying=("eps",), infer=_infer_layer_norm, axes=_layer_norm_axes)
 def layer_norm(
     x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: Number
 ) -> tuple[Array, Array, Array]:
@@ -65,7 +104,7 @@ def layer_norm(
     return result, mean.reshape(kept), scale.reshape(kept)
 
 
-@rule(aten.native_layer_norm_backward, infer=_infer_layer_norm_backward)
+@rule(aten.native_layer_norm_backward, infer=_infer_layer_norm_backward, axes=_layer_norm_axes)
 def layer_norm_backward(
     grad: Array,
     x: Array,
@@ -114,7 +153,31 @@ def _infer_group_norm(
     return _in_same_format(x), *(s.to(dtype) for s in statistics)
 
 
-@rule(aten.native_group_norm, varying=("eps",), infer=_infer_group_norm)
+def _in_groups(x: Padded, groups: int) -> Padded:
+    refuse_if(x.varying([1]) or not isinstance(groups, int))
+    return x.reshape([x.dims[0], groups, x.layout.shape[1] // groups, *x.dims[2:]])
+
+
+def _group_norm_axes(node: PaddedCall) -> Results:
+    x = _in_groups(node.x.widened(), node["group"])
+    normal, mean, _, scale = _normalized(x, range(2, x.ndim), node["eps"])
+    return _by_channel(normal.reshape(node.x.dims), node["weight"], node["bias"]), mean, scale
+
+
+def _group_norm_backward_axes(node: PaddedCall) -> Results:
+    grad, x = node.x.widened(), _in_groups(node["input"].widened(), node["group"])
+    mean, scale = (
+        node[name].widened().spread([0, 1], [(1,)] * x.ndim) for name in ("mean", "rstd")
+    )
+    normal, weighted = (
+        (x - mean) * scale,
+        _in_groups(_by_channel(grad, node["weight"]), node["group"]),
+    )
+    grad_x = _normalized_backward(weighted, normal, scale, range(2, x.ndim))
+    return grad_x, *_affine_gradients(grad, normal.reshape(grad.dims))
+
+
+@rule(aten.native_group_norm, varying=("eps",), infer=_infer_group_norm, axes=_group_norm_axes)
 def group_norm(
     x: Array,
     weight: Array | None,
@@ -134,6 +197,7 @@ def group_norm(
 @rule(
     aten.native_group_norm_backward,
     infer=lambda grad, x, mean, *rest: _infer_channel_gradients(x, mean, rest[-1]),
+    axes=_group_norm_backward_axes,
 )
 def group_norm_backward(
     grad: Array,
@@ -171,11 +235,34 @@ def _infer_batch_norm_backward(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Ten
     return _infer_channel_gradients(x, like, rest[-1])
 
 
+def _batch_norm_axes(node: PaddedCall) -> Results:
+    x, dims = node.x.widened(), _beside_channels(node.x)
+    if not (node["training"] and x.varying(dims)):
+        return node.run()
+    normal, mean, variance, scale = _normalized(x, dims, node["eps"])
+    count = x.count(dims)
+    news = {"running_mean": mean, "running_var": variance * count / (count - 1)}
+    olds = {name: node[name].widened().along(1, x.ndim) for name in news if node[name]}
+    running = [(news[name] - old) * node["momentum"] + old for name, old in olds.items()]
+    return _by_channel(normal, node["weight"], node["bias"]), mean, scale, *running
+
+
+def _batch_norm_backward_axes(node: PaddedCall) -> Results:
+    if not node["train"]:
+        return node.run(grad_out=node.x.filled(0), input=node["input"].filled(0))
+    grad, x = node.x.widened(), node["input"].widened()
+    mean, scale = (node[name].widened().along(1, x.ndim) for name in ("save_mean", "save_invstd"))
+    normal = (x - mean) * scale
+    grad_x = _normalized_backward(grad, normal, scale, _beside_channels(x))
+    return _by_channel(grad_x, node["weight"]), *_affine_gradients(grad, normal)
+
+
 @rule(
     aten.native_batch_norm.default,
     varying=("momentum", "eps"),
     mutates=("running_mean", "running_var"),
     infer=_infer_batch_norm,
+    axes=_batch_norm_axes,
 )
 def batch_norm(
     x: Array,
@@ -210,6 +297,7 @@ def batch_norm(
     aten._native_batch_norm_legit_no_training,
     varying=("momentum", "eps"),
     infer=lambda *args: _infer_batch_norm(*args[:5], False, *args[5:]),
+    axes=apart,
 )
 def batch_norm_in_evaluation(*args: Any) -> list[Array]:
     x, weight, bias, mean, variance, momentum, eps = args
@@ -252,7 +340,12 @@ def batch_norm_backward_with_reserve(*args: object) -> Tensors:
     return aten.native_batch_norm_backward(*args[:-1])
 
 
-@rule(aten.native_batch_norm_backward.default, varying=("eps",), infer=_infer_batch_norm_backward)
+@rule(
+    aten.native_batch_norm_backward.default,
+    varying=("eps",),
+    infer=_infer_batch_norm_backward,
+    axes=_batch_norm_backward_axes,
+)
 def batch_norm_backward(
     grad: Array,
     x: Array,

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from torch_weft.compiler.rules.axes import batched
 from torch_weft.compiler.rules.dtypes import Array, widen
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.compiler.rules.windows import pull_back
@@ -25,5 +26,7 @@ def _pad_backward(mode: str, grad: Array, x: Array, padding: Sequence[int]) -> A
 for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
     for _rank in (1, 2, 3):
         _op = f"{_name}_pad{_rank}d"
-        rule(getattr(aten, _op))(functools.partial(_pad, _mode))
-        rule(getattr(aten, f"{_op}_backward"))(functools.partial(_pad_backward, _mode))
+        rule(getattr(aten, _op), axes=batched())(functools.partial(_pad, _mode))
+        rule(getattr(aten, f"{_op}_backward"), axes=batched())(
+            functools.partial(_pad_backward, _mode)
+        )

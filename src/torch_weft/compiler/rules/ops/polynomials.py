@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from torch_weft.compiler.rules.axes import apart_on_ones
 from torch_weft.compiler.rules.dtypes import Array, cast
 from torch_weft.compiler.rules.elementwise import divide, elementwise
 from torch_weft.compiler.rules.table import aten
@@ -58,7 +59,7 @@ def _chebyshev(kind: str, is_shifted: bool, x: Array, degree: Array) -> Array:
 for _kind in "tuvw":
     for _prefix in ("", "shifted_"):
         _op = getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}")
-        elementwise(_op)(functools.partial(_chebyshev, _kind, bool(_prefix)))
+        elementwise(_op, axes=apart_on_ones)(functools.partial(_chebyshev, _kind, bool(_prefix)))
 
 
 def _hermite(x: Array, degree: Array, scale: int) -> Array:
@@ -68,17 +69,21 @@ def _hermite(x: Array, degree: Array, scale: int) -> Array:
     return jnp.where(is_too_high, jnp.nan, value)
 
 
-elementwise(aten.special_hermite_polynomial_h)(functools.partial(_hermite, scale=2))
-elementwise(aten.special_hermite_polynomial_he)(functools.partial(_hermite, scale=1))
+elementwise(aten.special_hermite_polynomial_h, axes=apart_on_ones)(
+    functools.partial(_hermite, scale=2)
+)
+elementwise(aten.special_hermite_polynomial_he, axes=apart_on_ones)(
+    functools.partial(_hermite, scale=1)
+)
 
 
-@elementwise(aten.special_laguerre_polynomial_l)
+@elementwise(aten.special_laguerre_polynomial_l, axes=apart_on_ones)
 def laguerre(x: Array, degree: Array) -> Array:
     return _recur(
         _finite(degree), 1 - x, lambda k, p, q: divide((2 * k + (1 - x)) * p - k * q, k + 1)
     )
 
 
-@elementwise(aten.special_legendre_polynomial_p)
+@elementwise(aten.special_legendre_polynomial_p, axes=apart_on_ones)
 def legendre(x: Array, degree: Array) -> Array:
     return _recur(_finite(degree), x, lambda k, p, q: divide((2 * k + 1) * x * p - k * q, k + 1))

@@ -8,6 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.axes import (
+    PaddedCall,
+    Results,
+    batched,
+    rank_of,
+    refuse_if,
+    swept_shape,
+    to_sizes,
+)
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast, is_float, widen
 from torch_weft.compiler.rules.table import F, aten, composite, rule
@@ -24,6 +33,8 @@ from torch_weft.compiler.rules.windows import (
     sliding,
 )
 from torch_weft.internals.lazy_jax import jax, jnp, lax
+from torch_weft.sizes.positions import PADDED_POSITIONS, TRUE_POSITIONS
+from torch_weft.sizes.values import Extreme, Filler
 
 Ints = Sequence[int]
 Candidate = tuple[Array, Array]  # a value, and its index in the flattened plane
@@ -112,7 +123,35 @@ def _maximum_backward(grad: Array, x: Array, indices: Array, tables: list[np.nda
     return jnp.where(has_won, apply_taps(grad, windows), 0)
 
 
-@_in_2d_and_3d("max_pool{}d_with_indices")
+def _sliding_axes(forward: str, filler: Filler, node: PaddedCall) -> Results:
+    """Of an operator or its gradient. A maximum's index counts the true plane's elements."""
+    rank = rank_of(node)
+    x, grad, plane = node["self"], node.get("grad_output"), range(-rank, 0)
+    if not x.varying(plane):
+        return node.run(indices=node["indices"].filled(0)) if node.get("indices") else node.run()
+    # An average's divisor may depend on where the true edge is.
+    is_cut_off = node["ceil_mode"] or (any(node["padding"]) and not node.get("count_include_pad"))
+    refuse_if(is_cut_off and filler == 0)
+    node.pack(x, plane)
+    names = "kernel_size", "stride", "padding", *["dilation", "ceil_mode"] * (filler != 0)
+    swept = swept_shape(getattr(aten, forward.format(rank)).default, x, *map(node.get, names))
+    axis = tuple(x.dims[-rank:])
+    if grad is None:
+        shapes = [[*x.dims[:-rank], *swept[-rank:]]] * len(node.shapes)
+        results = node.run(self=x.filled(filler, plane), shapes=shapes)
+        values, *indices = (to_sizes(result, node.shapes[0], plane) for result in results)
+        return values, *(index.renumbered(TRUE_POSITIONS, axis) for index in indices)
+    changes = {"grad_output": grad}
+    if indices := node.get("indices"):
+        changes["indices"] = indices.renumbered(PADDED_POSITIONS, axis)
+    return node.run({name: to_sizes(y.filled(0), swept, plane) for name, y in changes.items()})
+
+
+_maximum_axes = functools.partial(_sliding_axes, "max_pool{}d_with_indices", Extreme.LOWEST)
+_average_axes = functools.partial(_sliding_axes, "avg_pool{}d", 0)
+
+
+@_in_2d_and_3d("max_pool{}d_with_indices", axes=_maximum_axes)
 def max_pool(rank: int, x: Array, *geometry: Ints, out: Sequence[ArrayType]) -> Candidate:
     return _maximum(x, _sliding_tables(out[0].shape[-rank:], *geometry[:4]))
 
@@ -123,7 +162,7 @@ def max_pool_channels_last(x: Array, counts: Ints, *geometry: Ints) -> Array:
     return jax.vmap(lambda plane: _maximum(plane, tables)[0], -1, -1)(x)
 
 
-@_in_2d_and_3d("max_pool{}d_with_indices_backward")
+@_in_2d_and_3d("max_pool{}d_with_indices_backward", axes=_maximum_axes)
 def max_pool_backward(rank: int, grad: Array, x: Array, *rest: Any) -> Array:
     *geometry, _ceil_mode, indices = rest
     return _maximum_backward(grad, x, indices, _sliding_tables(grad.shape[-rank:], *geometry))
@@ -227,25 +266,25 @@ def _adaptive_average(sizes: Ints, counts: Ints) -> tuple[list[Taps], list[np.nd
     return list(map(Taps, tables)), _window_sizes(tables, sizes, [0])
 
 
-@_in_2d_and_3d("avg_pool{}d")
+@_in_2d_and_3d("avg_pool{}d", axes=_average_axes)
 def avg_pool(rank: int, x: Array, *options: Any, out: ArrayType) -> Array:
     maps, factors = _sliding_average(x.shape[-rank:], out.shape[-rank:], *options)
     return _divided(apply_taps(widen(x), maps), factors)
 
 
-@_in_2d_and_3d("avg_pool{}d_backward")
+@_in_2d_and_3d("avg_pool{}d_backward", axes=_average_axes)
 def avg_pool_backward(rank: int, grad: Array, x: Array, *options: Any) -> Array:
     maps, factors = _sliding_average(x.shape[-rank:], grad.shape[-rank:], *options)
     return pull_back_taps(_divided(widen(grad), factors), maps, x.shape)
 
 
-@_in_2d_and_3d("_adaptive_avg_pool{}d")
+@_in_2d_and_3d("_adaptive_avg_pool{}d", axes=batched())
 def adaptive_avg_pool(rank: int, x: Array, output_size: Ints) -> Array:
     maps, factors = _adaptive_average(x.shape[-rank:], output_size)
     return _divided(apply_taps(widen(x), maps), factors)
 
 
-@_in_2d_and_3d("_adaptive_avg_pool{}d_backward")
+@_in_2d_and_3d("_adaptive_avg_pool{}d_backward", axes=batched())
 def adaptive_avg_pool_backward(rank: int, grad: Array, x: Array) -> Array:
     maps, factors = _adaptive_average(x.shape[-rank:], grad.shape[-rank:])
     return pull_back_taps(_divided(widen(grad), factors), maps, x.shape)

@@ -14,11 +14,14 @@ import numpy as np
 import torch
 
 from torch_weft.compiler.rules.arguments import refuse_what_cpu_refuses
+from torch_weft.compiler.rules.axes import PaddedCall, Results, refuse_if
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, DType, Number, cast, widen
 from torch_weft.compiler.rules.elementwise import elementwise
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.compiler.rules.words import Words
 from torch_weft.internals.lazy_jax import jax, jnp, lax
+from torch_weft.sizes import symbols
+from torch_weft.sizes.values import blank
 
 HOST = torch.device("cpu")
 GAMMA = 0x9E3779B97F4A7C15
@@ -150,12 +153,19 @@ def _infer_rand(
     return torch.empty(size, dtype=dtype, device="meta")
 
 
+def _rand_axes(node: PaddedCall) -> Results:
+    """A number depends on its place in the true shape, so it is drawn for a flat one."""
+    count = symbols.product(node.shapes[0])
+    return node.run(size=node.bounds([count]), shapes=[[count]])
+
+
 @rule(
     aten.rand.default,
     aten.rand.generator,
     is_random=True,
     torch_kernel=_uniform_with_torch,
     infer=_infer_rand,
+    axes=_rand_axes,
 )
 def rand(size: Sequence[int], *, out: ArrayType, stream: Number) -> Array:
     real = jnp.finfo(out.dtype).dtype
@@ -209,12 +219,22 @@ def _infer_dropout(x: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Ten
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
+def _dropout_axes(node: PaddedCall) -> Results:
+    refuse_if(not node.x.dtype.is_floating_point)
+    x, count = node.x.widened(), symbols.product(node.x.dims)
+    ones = blank(node.builder, [count], x.dtype)
+    ones = ones.then(aten.fill.Scalar, ones, 1)
+    factors = node.run(input=ones, shapes=[[count]] * 2, dtype=x.dtype)[0].reshape(x.dims)
+    return x * factors, factors > 0
+
+
 @rule(
     aten.native_dropout,
     varying=("p",),
     is_random=True,
     torch_kernel=_dropout_with_torch,
     infer=_infer_dropout,
+    axes=_dropout_axes,
 )
 def dropout(x: Array, p: Number, train: bool | None, *, stream: Number) -> tuple[Array, Array]:
     x, p = widen(x), cast(0.0 if train is False else p, np.float64)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, refuse_if
 from torch_weft.compiler.rules.dtypes import widen, widen_tensor
 from torch_weft.compiler.rules.ops.matmul import product
-from torch_weft.compiler.rules.table import rule
+from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.internals.lazy_jax import jax, jnp, lax
 
 _ARGUMENTS = (
@@ -228,11 +229,26 @@ def _infer_backward(*arguments: Any) -> list[torch.Tensor]:
     return [gates.new_empty(x.shape) for x in (gates, hidden, cell, weight, weight[:, 0], last)]
 
 
-@rule(RECURRENCE, infer=_infer, probe=False)
+def _axes(node: PaddedCall) -> Results:
+    """In the padding a sequence is not live, so its state passes through."""
+    gates, live = node["gates"], node["live"]
+    refuse_if(node["weight"].varying())
+    changes = {name: x.filled(0) for name, x in node.operands.items()}
+    if gates.varying([0]):
+        node.pack(gates, [0])
+        is_true = gates.padding([0]).elementwise(aten.logical_not.default)
+        changes["live"] = changes["live"] * is_true if live else is_true
+        for states, first in (("hiddens", "hidden"), ("cells", "cell")):
+            if states in changes:  # the one before the first, for a loop in reverse
+                changes[states] = is_true.select(changes[states], changes[first])
+    return node.run(changes)
+
+
+@rule(RECURRENCE, infer=_infer, probe=False, axes=_axes)
 def recurrence(*arguments: Any) -> Sequence[Values]:
     return _forward(_in_jax(), *arguments)
 
 
-@rule(RECURRENCE_BACKWARD, infer=_infer_backward, probe=False)
+@rule(RECURRENCE_BACKWARD, infer=_infer_backward, probe=False, axes=_axes)
 def recurrence_backward(*arguments: Any) -> Sequence[Values]:
     return _backward(_in_jax(), *arguments)

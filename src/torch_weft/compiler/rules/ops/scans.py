@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from torch_weft.compiler.rules.axes import along_dim
 from torch_weft.compiler.rules.context import overridable
 from torch_weft.compiler.rules.dtypes import (
     Array,
@@ -144,7 +145,7 @@ def _scan(x: Array, dim: int, in_a_loop: Scan, in_a_tree: Scan) -> Array:
     return choose_form(in_a_loop, in_a_tree)(x, dim % x.ndim)
 
 
-@rule(aten.cumsum)
+@rule(aten.cumsum, axes=along_dim(0, is_ordered=True))
 def cumsum(x: Array, dim: int, *, out: ArrayType) -> Array:
     x = cast(x, out.dtype)
     if x.ndim and not is_inexact(x.dtype):
@@ -152,7 +153,7 @@ def cumsum(x: Array, dim: int, *, out: ArrayType) -> Array:
     return _scan(x, dim, sums_in_a_loop, sums_in_a_tree)
 
 
-@rule(aten.cumprod)
+@rule(aten.cumprod, axes=along_dim(0, is_ordered=True))
 def cumprod(x: Array, dim: int, *, out: ArrayType) -> Array:
     x = cast(x, out.dtype)
     if x.ndim and not is_inexact(x.dtype):
@@ -160,7 +161,7 @@ def cumprod(x: Array, dim: int, *, out: ArrayType) -> Array:
     return _scan(x, dim, products_in_a_loop, products_in_a_tree)
 
 
-@rule(aten.logcumsumexp, aten._logcumsumexp)
+@rule(aten.logcumsumexp, aten._logcumsumexp, axes=along_dim(0, is_ordered=True))
 def logcumsumexp(x: Array, dim: int) -> Array:
     return _scan(x, dim, log_sums_in_a_loop, log_sums_in_a_tree)
 
@@ -177,11 +178,11 @@ def _running_extreme(x: Array, dim: int, scan: Scan) -> Indexed:
     return extremes, lax.cummax(jnp.where(is_record, index, 0), dim)
 
 
-@rule(aten.cummax)
+@rule(aten.cummax, axes=along_dim(0, is_ordered=True))
 def cummax(x: Array, dim: int) -> Indexed:
     return _running_extreme(x, dim, lax.cummax)
 
 
-@rule(aten.cummin)
+@rule(aten.cummin, axes=along_dim(0, is_ordered=True))
 def cummin(x: Array, dim: int) -> Indexed:
     return _running_extreme(x, dim, lax.cummin)

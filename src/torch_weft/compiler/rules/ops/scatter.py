@@ -5,6 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torch_weft.compiler.rules.axes import (
+    PaddedCall,
+    Results,
+    for_reading,
+    refuse_unequal,
+    with_spare_slice,
+)
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import (
     Array,
@@ -21,7 +28,23 @@ from torch_weft.internals.lazy_jax import jnp, lax
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
 
 
-@rule(aten.scatter_reduce.two, can_fail=True)
+def _written(node: PaddedCall) -> Results:
+    x, dim, index = node.x, node["dim"], node["index"]
+    if not index.varying():
+        return node.run(index=for_reading(node, x, dim, index))
+    wider, index = with_spare_slice(x, dim, index)
+    [result] = node.run(self=wider, index=index, shapes=[wider.dims])
+    return [result.resized(dim, x.dims[dim])]
+
+
+def _scatter_axes(node: PaddedCall) -> Results:
+    refuse_unequal(node.x, node["index"], but=node["dim"])
+    if source := node.operands.get("src"):
+        refuse_unequal(source, node["index"])
+    return _written(node)
+
+
+@rule(aten.scatter_reduce.two, can_fail=True, axes=_scatter_axes)
 def scatter_reduce(
     x: Array,
     dim: int,
@@ -45,12 +68,18 @@ def scatter_reduce(
     return reduce_at(target, where, source, reduction, include_self).reshape(x.shape)
 
 
-@rule(aten.scatter.src, aten.scatter.reduce, can_fail=True)
+@rule(aten.scatter.src, aten.scatter.reduce, can_fail=True, axes=_scatter_axes)
 def scatter(x: Array, dim: int, index: Array, source: Array, *, reduce: str | None = None) -> Array:
     return scatter_reduce(x, dim, index, source, reduce)
 
 
-@rule(aten.scatter.value, aten.scatter.value_reduce, can_fail=True, varying=("value",))
+@rule(
+    aten.scatter.value,
+    aten.scatter.value_reduce,
+    can_fail=True,
+    varying=("value",),
+    axes=_scatter_axes,
+)
 def scatter_value(
     x: Array, dim: int, index: Array, value: Number, *, reduce: str | None = None
 ) -> Array:
@@ -58,7 +87,7 @@ def scatter_value(
     return scatter_reduce(x, dim, index, source, reduce)
 
 
-@rule(aten.scatter_add.default, can_fail=True)
+@rule(aten.scatter_add.default, can_fail=True, axes=_scatter_axes)
 def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return scatter_reduce(x, dim, index, source, "sum")
 
@@ -85,14 +114,14 @@ def _update_slices(
     return reduce_at(target, where, source, reduction, include_self).reshape(x.shape)
 
 
-@rule(aten.index_reduce.default, can_fail=True)
+@rule(aten.index_reduce.default, can_fail=True, axes=_written)
 def index_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
 ) -> Array:
     return _update_slices(x, dim, index, source, reduce, include_self)
 
 
-@rule(aten.index_add.default, can_fail=True, varying=("alpha",))
+@rule(aten.index_add.default, can_fail=True, varying=("alpha",), axes=_written)
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Number) -> Array:
     is_scaled = not is_constant(alpha) or alpha != 1
     if is_scaled:
@@ -103,7 +132,7 @@ def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Number)
     return _update_slices(x, dim, index, source, "sum", kind=kind)
 
 
-@rule(aten.index_copy.default, can_fail=True)
+@rule(aten.index_copy.default, can_fail=True, axes=_written)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _update_slices(x, dim, index, source)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results, refuse_if
 from torch_weft.compiler.rules.context import require
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, Number, cast, result_type, widen
 from torch_weft.compiler.rules.elementwise import divide
@@ -59,7 +60,12 @@ def searchsorted(
     return _bisect(*_promoted(boundaries, values), right or side == "right")
 
 
-@rule(aten.bucketize, varying=("self",))
+def _bucketize_axes(node: PaddedCall) -> Results:
+    refuse_if(node["boundaries"].varying())
+    return node.run()
+
+
+@rule(aten.bucketize, varying=("self",), axes=_bucketize_axes)
 def bucketize(values: Array | Number, boundaries: Array, *, out_int32: bool, right: bool) -> Array:
     return _bisect(*_promoted(boundaries, values), right)
 

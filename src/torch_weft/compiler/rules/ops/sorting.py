@@ -1,13 +1,18 @@
 """Sorting, and selection by rank. NaN is greater than every number, and ties keep their order."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
+from torch_weft.compiler.rules.axes import PaddedCall, Results
 from torch_weft.compiler.rules.context import overridable
 from torch_weft.compiler.rules.dtypes import Array, ArrayType, cast, is_float, widen
 from torch_weft.compiler.rules.table import aten, rule
 from torch_weft.internals.lazy_jax import jnp, lax
+from torch_weft.sizes.builder import Result
+from torch_weft.sizes.values import Extreme, Padded, dense
 
 Indexed = tuple[Array, Array]
 Types = list[ArrayType]
@@ -54,14 +59,28 @@ def _at(rows: Array, index: Array) -> Array:
     return jnp.take_along_axis(rows, index, -1, mode="promise_in_bounds")
 
 
-@rule(aten.sort.default, aten.sort.stable)
+def _sort_axes(node: PaddedCall) -> Results:
+    """The padding sorts last, and ties keep their order. That serves for the first few too."""
+    x, dim, is_descending = node.x, node["dim"], node.get("descending", node.get("largest"))
+    if not x.varying([dim]):
+        return node.run()
+    last = math.nan if x.dtype.is_floating_point else Extreme.HIGHEST
+    x = x.packed([dim]).filled(Extreme.LOWEST if is_descending else last, [dim])
+    layouts = [dense(x.layout.shape, range(x.ndim), dtype) for dtype in (x.dtype, torch.int64)]
+    options = {"stable": True, "dim": dim, "descending": is_descending}
+    made = node.builder.add(*node.builder.call(aten.sort.stable, [x.result()], options, layouts))
+    results = (Padded.of(node.builder, Result(made, number), x.axes) for number in (0, 1))
+    return [result.resized(dim, node.shapes[0][dim]) for result in results]
+
+
+@rule(aten.sort.default, aten.sort.stable, axes=_sort_axes)
 def sort(
     x: Array, dim: int, descending: bool, stable: bool | None = None, *, out: Types
 ) -> Indexed:
     return _select(x, dim, out, lambda rows: _sorting_order(rows, descending))
 
 
-@rule(aten.topk)
+@rule(aten.topk, axes=_sort_axes)
 def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool, *, out: Types) -> Indexed:
     def choose(rows: Array) -> Array:
         rows = widen(rows)

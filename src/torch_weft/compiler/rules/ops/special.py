@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from torch_weft.compiler.rules.axes import apart_on_ones
 from torch_weft.compiler.rules.dtypes import Array, cast
 from torch_weft.compiler.rules.elementwise import elementwise
 from torch_weft.compiler.rules.table import aten, rule
@@ -64,7 +65,7 @@ def digamma(x: Array) -> Array:
     return jnp.where((x == 0) | (x == jnp.inf), at_ends, lax.digamma(x))
 
 
-@elementwise(aten.special_zeta)
+@elementwise(aten.special_zeta, axes=apart_on_ones)
 @in_double
 def zeta(x: Array, q: Array) -> Array:
     x, q = jnp.broadcast_arrays(x, q)
@@ -108,13 +109,13 @@ def _incomplete_gamma(a: Array, x: Array, is_upper: bool) -> Array:
     return jnp.where(is_undefined, jnp.nan, jnp.where(is_edge, is_full ^ is_upper, inside))
 
 
-@elementwise(aten.igamma)
+@elementwise(aten.igamma, axes=apart_on_ones)
 @in_double
 def igamma(a: Array, x: Array) -> Array:
     return _incomplete_gamma(a, x, is_upper=False)
 
 
-@elementwise(aten.igammac)
+@elementwise(aten.igammac, axes=apart_on_ones)
 @in_double
 def igammac(a: Array, x: Array) -> Array:
     return _incomplete_gamma(a, x, is_upper=True)

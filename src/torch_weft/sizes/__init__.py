@@ -1,0 +1,1 @@
+"""Graphs that differ only in sizes, and the padded values with which one graph serves them all."""
