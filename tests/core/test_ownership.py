@@ -57,7 +57,7 @@ def attributes_by_file():
         (changes_a_cell, {"graph/tape.py"}),
         (
             grants_an_allowance,
-            {"runtime/threads.py", "scheduling/session.py", "dispatch/recorder.py"},
+            {"runtime/threads.py", "scheduling/tape_keeper.py", "dispatch/recorder.py"},
         ),
         (reports_a_fault, {"runtime/threads.py", "runtime/faults.py"}),
     ],

@@ -64,6 +64,26 @@ def test_a_size_that_stays_gets_a_program_of_its_own(compiled):
     assert compiles() == 4
 
 
+def test_sizes_that_are_all_bounds_already_are_left_as_they_are():
+    with poisoned_padding(compiles=False) as seen:
+        run_lengths(centered, [16, 32, 64, 128, 64])
+        assert not seen.graphs
+        run_lengths(centered, [50, 64])
+        assert len(seen.graphs) == 2
+
+
+def test_denormals_stay_on_the_way_to_a_logarithm(compiled):
+    def program(x):
+        p = (x.tanh() - 90).exp()
+        return p.flip(1).log(), p.mean(1).log(), (p @ torch.ones(4, 2).to(x.device)).log(), p
+
+    for length in LENGTHS[:4]:
+        x = torch.randn(3, length, 4)
+        found, expected = torch_weft.to_host(program(x.to("weft"))), program(x)
+        assert_same(found, expected, rtol=1e-4, atol=0)
+    assert compiles() == 3
+
+
 def test_a_size_that_begins_to_vary_later_joins_in(compiled):
     run_lengths(centered, LENGTHS[:4])
     for batch in (5, 6, 7, 4):

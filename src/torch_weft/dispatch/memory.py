@@ -22,7 +22,8 @@ from torch_weft.internals.torch_names import (
     plain_kernels,
     restride,
 )
-from torch_weft.scheduling.session import is_deterministic, session
+from torch_weft.scheduling.session import session
+from torch_weft.scheduling.tape_keeper import is_deterministic
 from torch_weft.types import Kernel
 
 aten = torch.ops.aten

@@ -13,7 +13,8 @@ from torch_weft.internals.capture_names import (
 )
 from torch_weft.runtime.backend import current_target
 from torch_weft.runtime.options import options
-from torch_weft.scheduling.session import is_deterministic, session
+from torch_weft.scheduling.session import session
+from torch_weft.scheduling.tape_keeper import is_deterministic
 
 
 def must_see_operators(is_pure: bool) -> bool:

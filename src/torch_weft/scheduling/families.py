@@ -52,10 +52,7 @@ class Family:
         self._kin = collections.deque[_Kin](maxlen=_MOST_TEMPLATES)
         self._runs = collections.deque[int](maxlen=_RECENT_RUNS)
         self._scalars: ScalarHistory | None = None
-
-    @property
-    def varies(self) -> bool:
-        return any(kin.obstacles is None or kin.obstacles.slots for kin in self._kin)
+        self.lessons = 0  # while this stays, so does an answer of None
 
     def stand_in(self, example: Example) -> Binding | Split | None:
         """None if it is to run as it is."""
@@ -79,7 +76,10 @@ class Family:
             made = pad(kin.template, values, self._skips_rows)
             kin.obstacles = made if isinstance(made, Obstacles) else None
             if isinstance(made, PaddedGraph):
+                if not kin.padded and all(values[s] == made.bounds[s] for s in made.rounded):
+                    return None  # the program pads for itself, as it seems
                 fitting, kin.padded = [made], [made, *kin.padded[: _MOST_BOUNDS - 1]]
+            self.lessons += 1
         if fitting:
             tightest = min(fitting, key=lambda padded: math.prod(padded.bounds.values()))
             return Binding(tightest, values, kin.template.views, example.scalars)

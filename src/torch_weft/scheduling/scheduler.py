@@ -135,7 +135,7 @@ class Scheduler:
             fresh = Family(backend().platform.skips_rows(record.target))
             key = outlines.skeleton_of(record.graph), record.target
             record.family = self._families.setdefault(key, fresh)
-        elif known is None and not record.family.varies:
+        elif known is None and record.lessons == record.family.lessons:
             return None
         try:
             found = record.family.stand_in(Example(record.graph, scalars))
@@ -147,7 +147,7 @@ class Scheduler:
                 padded = self.record_of(found.padded.graph, found.scalars(scalars))
                 changing = record.family.changing_scalars() | record.scalars.inputs()
                 self._vary(padded, found.positions(changing))
-            record.stand_in = found
+            record.stand_in, record.lessons = found, record.family.lessons
         return found
 
     def serving(self, record: GraphRecord, scalars: Scalars) -> GraphRecord | None:
