@@ -91,7 +91,7 @@ def test_both_recordings_after_a_change_are_put_down_to_that_change():
 @pytest.mark.parametrize(("count", "is_a_fault"), [(6, False), (16, True)])
 def test_a_few_shapes_are_no_fault(count, is_a_fault):
     step = torch_weft.compile(torch.tanh)
-    for size in sorted([*range(1, count + 1)] * 3):
+    for size in sorted([*range(1, count + 1)] * 5):
         step(torch.ones(size).to("weft"))
     assert any("change in shape" in f.problem for f in torch_weft.explain().findings) == is_a_fault
 

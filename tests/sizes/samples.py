@@ -12,7 +12,6 @@ import traceback
 import warnings
 
 import torch
-from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils import _pytree as pytree
 
 import torch_weft
@@ -57,7 +56,7 @@ def _forms(case, sizes, with_numbers):
     for growth in GROWTHS:
         parts = [sample.input, sample.args, sample.kwargs]
         parts = grown(parts, sizes, growth, with_numbers) if sizes else _batched(parts, growth)
-        other = SampleInput(parts[0], args=parts[1], kwargs=parts[2])
+        other = type(sample)(parts[0], args=parts[1], kwargs=parts[2])
         unchanged = {} if case.invariant else {"invariant": None}
         yield cases._case(info, other, run, **unchanged)
 
