@@ -104,6 +104,18 @@ def test_a_program_that_is_not_faster_is_not_used(monkeypatch):
     assert "running directly is faster" in str(torch_weft.explain())
 
 
+def test_runs_beside_a_compile_are_no_part_of_a_trial(monkeypatch):
+    while not torch_weft.metrics().executions:
+        run(length=20)
+    [sequence] = session.sequences._expected
+    monkeypatch.setattr(type(scheduler), "uses_clock", True)
+    monkeypatch.setattr(type(scheduler), "is_compiling", True)
+    earlier = list(sequence.direct_times)
+    assert all(run(length=20) for _ in range(10)) and not sequence.trial_times
+    session.sequences._enter(sequence, sequences.Stage.DROPPED)
+    assert not run(length=20) and list(sequence.direct_times) == earlier
+
+
 def test_a_loop_is_deferred_across_reads_and_left_when_other_work_comes():
     x = torch.zeros(4, dtype=torch.float64, device="weft")
     for turns in (3000, 700, 900):

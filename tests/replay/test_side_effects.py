@@ -76,6 +76,7 @@ EFFECTS = {
     "it reads the variables of its callers": lambda: sys._getframe(3).f_locals is None,
     "it runs side_effects.on_host": lambda: torch.ops.side_effects.on_host(1),
     "it prints  ": lambda: PRINTING.run(),
+    "it prints   ": lambda: type(PRINTING.run).__call__(PRINTING.run),
     "it seeds a random generator": lambda: torch.weft.manual_seed(1),
 }
 

@@ -64,7 +64,9 @@ def obstacle_in(callee: Any, module: str, args: Sequence[object]) -> str | None:
         return None  # its contents are guarded
     if module == "torch._C._distributed_c10d" and any(map(_crosses_processes, args)):
         return "it exchanges values on the host with other processes"
-    if issubclass(type(callee), SCRIPT_CALLABLES) and "prim::Print" in str(callee.inlined_graph):
+    # It is the first argument if its class's `__call__` has been wrapped.
+    scripts: list[Any] = [x for x in (callee, *args[:1]) if issubclass(type(x), SCRIPT_CALLABLES)]
+    if any("prim::Print" in str(script.inlined_graph) for script in scripts):
         return "it prints"
     return _effect_of(module, str(getattr(callee, "__name__", type(callee).__name__)))
 

@@ -86,6 +86,10 @@ class Scheduler:
         return self.works_in_background and backend().rank is None
 
     @property
+    def is_compiling(self) -> bool:
+        return any(not job.done.is_set() for job in self._jobs)
+
+    @property
     def least_seconds(self) -> float:
         """Work that has taken less cannot pay even for loading a program."""
         return policy.least_seconds(

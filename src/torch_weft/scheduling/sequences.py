@@ -223,7 +223,9 @@ class Sequences:
             if way is not Way.DIRECT and not has_left:  # it is only the beginning of another
                 self._blame_courses(length)
             if way is Way.DIRECT:
-                sequence.direct_times.append(seconds)
+                # A compile beside it slows a run, and would make any program look good.
+                if not (sequence.direct_times and scheduler.is_compiling):
+                    sequence.direct_times.append(seconds)
                 sequence.seconds += max(in_kernels - _LAUNCH_SECONDS, 0.0)
             self._ran_directly(sequence)
             if self._is_negligible(sequence):
@@ -314,7 +316,8 @@ class Sequences:
         """
         trials, waited, sequence.waited = sequence.trial_times, sequence.waited, 0.0
         self._last_deferred, self._waited = sequence, _seconds_waited()
-        if len(trials) < _TRIAL_RUNS and sequence.direct_times and scheduler.uses_clock:
+        is_fair = scheduler.uses_clock and not scheduler.is_compiling
+        if len(trials) < _TRIAL_RUNS and sequence.direct_times and is_fair:
             trials.append(time.perf_counter() - start + waited)
             if len(trials) == _TRIAL_RUNS:
                 direct = statistics.median(sequence.direct_times)
