@@ -236,19 +236,3 @@ def test_the_default_mode_defers_lengths_that_vary_once_asked(monkeypatch):
     run_lengths(centered)
     metrics = torch_weft.metrics()
     assert (metrics.executions, metrics.interpreted_ops, compiles()) == (len(LENGTHS), 0, 0)
-
-
-def test_the_cpu_multiplies_only_the_true_rows(cpu_platform):
-    layer = torch.nn.Linear(4, 5)
-    twin = torch.nn.Linear(4, 5).to("weft")
-    twin.load_state_dict(layer.state_dict())
-    with poisoned_padding(compiles=True):
-        for length in LENGTHS[:4]:
-            x = torch.randn(3, length, 4)
-            found = [
-                torch.autograd.grad(f(y).square().sum(), list(f.parameters()))
-                for f, y in ((twin, x.to("weft")), (layer, x))
-            ]
-            assert_same(*found, rtol=1e-4, atol=1e-4)
-    calls = torch_weft.metrics().vendor_calls.get("weft.bounded_product.default")
-    assert calls == (4 if torch_weft.runtime.front.front else None)

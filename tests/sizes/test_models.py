@@ -54,8 +54,7 @@ def test_200_steps_take_few_bounds_and_end_with_the_cpus_weights(name):
 def test_the_padded_programs_suit_accelerators(name, target):
     if target == "h100" and not CUDA.is_installed():
         pytest.skip("needs the cuda extra")
-    # There a product takes its padded rows too.
-    with torch_weft.configure(disabled_passes="aten_kernels"), poisoned_padding(False) as seen:
+    with poisoned_padding(False) as seen:
         train(name, "weft", 4, has_dropout=True)
     record = max((r for r in scheduler.records() if r.graph in seen.graphs), key=lambda r: r.weight)
     report = builder_for(target)(Recorded(record.graph, record.scalars.constants(), (), {}, ()))

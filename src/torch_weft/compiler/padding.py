@@ -39,14 +39,14 @@ class Obstacles(NamedTuple):
     slots: list[int]
 
 
-def pad(template: Template, values: Sequence[int], skips_rows: bool) -> PaddedGraph | Obstacles:
+def pad(template: Template, values: Sequence[int]) -> PaddedGraph | Obstacles:
     """With bounds that suit these values of the symbols."""
     graph, outlines = template.example.graph, template.outlines()
     # What a graph updates in place is a model's state, which padding would copy at every step.
     if any(_varies(outlines[slot].shapes) for slot in graph.donated):
         return Obstacles([])
     try:
-        return _Pass(graph, outlines, Builder(values, skips_rows)).run()
+        return _Pass(graph, outlines, Builder(values)).run()
     except Unpaddable:
         return Obstacles([])
 

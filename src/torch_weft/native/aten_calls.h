@@ -46,15 +46,8 @@ class CallReader {
 
   at::Tensor tensor(ffi::AnyBuffer buffer) {
     auto dtype = static_cast<at::ScalarType>(word());
-    c10::DimVector sizes(list());
-    for (int64_t& size : sizes) {  // a negative one names an element of the last operand
-      if (size < 0) size = true_sizes()[-size - 1];
-    }
-    return at::from_blob(buffer.untyped_data(), sizes, list(), dtype);
-  }
-
-  const int32_t* true_sizes() const {
-    return operands_.get<ffi::Buffer<ffi::S32>>(operands_.size() - 1).value().typed_data();
+    c10::IntArrayRef sizes = list(), strides = list();
+    return at::from_blob(buffer.untyped_data(), sizes, strides, dtype);
   }
 
   template <typename Item, typename Conversion>

@@ -129,10 +129,6 @@ class Platform:
         elements[: len(kept)] = kept
         return jax_names.upload_copy(elements.reshape(shape), device, sharding)
 
-    def skips_rows(self, target: Target) -> bool:
-        """Whether a product of padded matrices takes only the time of their true sizes."""
-        return False
-
     def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
         """Its bytes, on `torch_device`, in any shape."""
         return through_host(array, dtype)

@@ -46,8 +46,7 @@ def unpadded(op: object) -> Cause:
 
 
 class Family:
-    def __init__(self, skips_rows: bool) -> None:
-        self._skips_rows = skips_rows
+    def __init__(self) -> None:
         self._examples = collections.deque[Example](maxlen=_MOST_EXAMPLES)
         self._kin = collections.deque[_Kin](maxlen=_MOST_TEMPLATES)
         self._runs = collections.deque[int](maxlen=_RECENT_RUNS)
@@ -73,7 +72,7 @@ class Family:
         fitting = [padded for padded in kin.padded if _fits(padded, values)]
         if not (fitting or kin.obstacles):
             kin.obstacles = Obstacles([])  # if this fails, it is not tried again
-            made = pad(kin.template, values, self._skips_rows)
+            made = pad(kin.template, values)
             kin.obstacles = made if isinstance(made, Obstacles) else None
             if isinstance(made, PaddedGraph):
                 if not kin.padded and all(values[s] == made.bounds[s] for s in made.rounded):

@@ -136,9 +136,8 @@ class Scheduler:
         if isinstance(known, Split) or (known and known.holds(scalars)):
             return known
         if record.family is None:
-            fresh = Family(backend().platform.skips_rows(record.target))
             key = outlines.skeleton_of(record.graph), record.target
-            record.family = self._families.setdefault(key, fresh)
+            record.family = self._families.setdefault(key, Family())
         elif known is None and record.lessons == record.family.lessons:
             return None
         try:

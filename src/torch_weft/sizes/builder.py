@@ -48,8 +48,7 @@ class Result(NamedTuple):
 
 
 class Builder:
-    def __init__(self, values: Sequence[int], skips_rows: bool) -> None:
-        self.skips_rows = skips_rows  # a product's time goes with its true sizes
+    def __init__(self, values: Sequence[int]) -> None:
         self._values = values  # of the symbols, in the graph for which the bounds are chosen
         self.bounds: dict[int, int] = {}
         self.rounded: list[int] = []  # the symbols whose bounds follow from no other's

@@ -13,15 +13,12 @@ _SCHEMAS = {
     "true_positions": "Tensor positions, Tensor sizes, int[] bounds",
     "padded_positions": "Tensor positions, Tensor sizes, int[] bounds",
     "take": "Tensor self, int dim, Tensor positions",
-    "bounded_product": "Tensor? bias, Tensor left, Tensor right, Tensor sizes",
 }
 for _name, _arguments in _SCHEMAS.items():
     torch.library.define(f"weft::{_name}", f"({_arguments}) -> Tensor")
 TRUE_POSITIONS = torch.ops.weft.true_positions.default
 PADDED_POSITIONS = torch.ops.weft.padded_positions.default
 TAKE = torch.ops.weft.take.default
-# Of matrices whose rows and depth are packed, and truly number `sizes`.
-BOUNDED_PRODUCT = torch.ops.weft.bounded_product.default
 
 Integers = Any  # a tensor or an array
 
@@ -52,20 +49,9 @@ def _take(x: Tensor, dim: int, positions: Tensor) -> Tensor:
     return x.index_select(dim, torch.where(is_inside, positions, x.shape[dim] - 1))
 
 
-def _bounded_product(bias: Tensor | None, left: Tensor, right: Tensor, sizes: Tensor) -> Tensor:
-    rows, depth = sizes.tolist()
-    factors, result = (
-        (left[:rows, :depth], right[:depth]),
-        left.new_zeros(len(left), right.shape[1]),
-    )
-    result[:rows] = torch.mm(*factors) if bias is None else torch.addmm(bias, *factors)
-    return result
-
-
 for _op, _kernel in (
     (TRUE_POSITIONS, _true_positions),
     (PADDED_POSITIONS, _padded_positions),
     (TAKE, _take),
-    (BOUNDED_PRODUCT, _bounded_product),
 ):
     torch.library.impl(_op.name(), "CompositeExplicitAutograd", _kernel)

@@ -32,7 +32,7 @@ _MOVES_AND_SUMS = _names("""
 """)
 _GUARDS = _names("add sub rsub clamp clamp_min")  # a constant can lift their result out of danger
 _ARITHMETIC = _GUARDS | _names("mul div pow addcmul lerp maximum minimum clamp_max relu log1p")
-_PRODUCTS = _names("mm bmm mv dot bounded_product")
+_PRODUCTS = _names("mm bmm mv dot")
 _LOGARITHMS = _names("log log2 log10 logit xlogy special_entr binary_cross_entropy")
 _ROOTS = _names("sqrt rsqrt reciprocal pow")
 _COMPARISONS = _names("eq ne lt le gt ge")

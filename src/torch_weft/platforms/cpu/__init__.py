@@ -14,7 +14,6 @@ from torch_weft.compiler.correctness.stored_products import stored_products
 from torch_weft.compiler.correctness.stored_updates import stored_updates
 from torch_weft.compiler.correctness.wide_barriers import wide_barriers
 from torch_weft.compiler.rules.dtypes import Array
-from torch_weft.compiler.target import Target
 from torch_weft.compiler.tuning.narrow_products import narrow_products
 from torch_weft.compiler.tuning.stored_chains import stored_chains
 from torch_weft.compiler.tuning.stored_images import stored_images
@@ -116,9 +115,6 @@ class Cpu(Platform):
         if physical.nbytes > _MAPPED_BYTES:
             host_memory.release_if_grown()
         return super().to_donatable_array(physical, device, sharding)
-
-    def skips_rows(self, target: Target) -> bool:
-        return target.runs(aten_kernels)
 
     def to_tensor(self, array: Array, dtype: torch.dtype) -> torch.Tensor:
         return from_dlpack(jax_names.export_dlpack(array))

@@ -28,29 +28,15 @@ class _Operand(NamedTuple):
     number: int
 
 
-class TrueSizes(NamedTuple):
-    """For padded operands, of which the kernel is to see only the true part."""
-
-    sizes: Array
-    shapes: list[Any]  # of the operands and the results, with ~i for element i of `sizes`
-
-
-def call_aten(
-    call: Call, operands: Sequence[Array], scalars: Sequence[Number], true: TrueSizes | None = None
-) -> list[Any]:
+def call_aten(call: Call, operands: Sequence[Array], scalars: Sequence[Number]) -> list[Any]:
     """The kernel sees each operand with its dimensions in the order that the call has them."""
     inputs = [_without_gaps(layout) for layout in call.inputs]
-    shapes = true.shapes if true else [x and x.shape for x in (*inputs, *call.outputs)]
-    described = list(map(_layout_words, inputs, shapes))
     results = {place: layout.packed for place, layout in enumerate(call.outputs) if layout}
     fresh = len(call.outputs) - len(call.written)
     op = _writing_form(call.op) if len(results) == len(call.outputs) else call.op
     words: list[int] = []
     for place, layout in results.items():
-        words += (
-            place if place < fresh else _IN_PLACE,
-            *_layout_words(layout, shapes[len(inputs) + place]),
-        )
+        words += place if place < fresh else _IN_PLACE, *_layout_words(layout)
     markers = map(_Operand, range(len(operands)))
     arguments = schemas.with_defaults(call.op, *call.bind(markers, scalars))
     outs = schemas.out_names(op)
@@ -58,14 +44,13 @@ def call_aten(
         if declared.name in outs:
             words += _Tag.RESULT, outs.index(declared.name)
         else:
-            words += _argument_words(arguments[declared.name], str(declared.type), described)
+            words += _argument_words(arguments[declared.name], str(declared.type), inputs)
     types = [ArrayType(x.physical_shape, numpy_dtype(x.dtype)) for x in results.values()]
     updated = dict(
         zip(call.written, range(len(types) - len(call.written), len(types)), strict=True)
     )
     found = jax.ffi.ffi_call(HANDLER, types, input_output_aliases=updated)(
         *map(_stored_once, operands, inputs),
-        *([true.sizes] if true else []),
         name=schema(op).name,
         overload=schema(op).overload_name,
         words=np.array(words, np.int64),
@@ -102,20 +87,20 @@ def _counted(items: Sequence[int]) -> list[int]:
     return [len(items), *items]
 
 
-def _layout_words(layout: Layout, shape: Any) -> list[int]:
-    return [dtype_code(layout.dtype), *_counted(shape), *_counted(layout.strides)]
+def _layout_words(layout: Layout) -> list[int]:
+    return [dtype_code(layout.dtype), *_counted(layout.shape), *_counted(layout.strides)]
 
 
 def _bits(number: float) -> int:
     return int(np.float64(number).view(np.int64))
 
 
-def _argument_words(value: Any, declared: str, described: Sequence[list[int]]) -> Iterator[int]:
+def _argument_words(value: Any, declared: str, inputs: Sequence[Layout]) -> Iterator[int]:
     match value:
         case None:
             yield _Tag.NONE
         case _Operand(number):
-            yield from (_Tag.OPERAND, number, *described[number])
+            yield from (_Tag.OPERAND, number, *_layout_words(inputs[number]))
         case str():
             yield from (_Tag.TEXT, *_counted(value.encode()))
         case list() | tuple() if "float" in declared:

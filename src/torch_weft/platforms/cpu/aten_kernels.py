@@ -18,10 +18,9 @@ from torch_weft.compiler.rules import schemas
 from torch_weft.compiler.rules.dtypes import Array, Number, widen
 from torch_weft.compiler.rules.table import aten
 from torch_weft.graph.layout import Layout, layout_for, row_major_strides
-from torch_weft.graph.nodes import Call, Hole
+from torch_weft.graph.nodes import Call
 from torch_weft.internals.torch_names import OpOverload
-from torch_weft.platforms.cpu.aten_calls import TrueSizes, call_aten
-from torch_weft.sizes.positions import BOUNDED_PRODUCT
+from torch_weft.platforms.cpu.aten_calls import call_aten
 
 # Elements of an operand or a result, from which ATen's gain outweighs waking its threads.
 _FEW, _MANY = 1 << 14, 1 << 19
@@ -90,9 +89,7 @@ def aten_kernels(function: Function) -> Function:
     rewriter, images = Rewriter(function), _images_between_convolutions(function)
     for node in rewriter:
         is_among_images = not images.isdisjoint((*node.operands, *node.results))
-        if node.op is BOUNDED_PRODUCT:
-            node = dataclasses.replace(node, kernel=_multiply_true_rows)
-        elif _can_be_called(node) and is_faster(node.call, is_among_images):
+        if _can_be_called(node) and is_faster(node.call, is_among_images):
             has_channels_last = is_among_images and node.op in CONVOLUTIONS
             node = dataclasses.replace(node, kernel=functools.partial(_call, has_channels_last))
         rewriter.keep(node)
@@ -153,15 +150,6 @@ def _call(
         outputs[0] = outputs[0] and _channels_last(outputs[0])
     call = dataclasses.replace(call, inputs=tuple(inputs), outputs=tuple(outputs))
     return call_aten(call, list(map(widen, operands)), scalars)
-
-
-def _multiply_true_rows(call: Call, operands: Sequence[Array], _: object) -> Sequence[Array]:
-    *factors, sizes = operands
-    op = aten.addmm.default if len(factors) == 3 else aten.mm.default
-    plain = Call(op, call.inputs[:-1], call.outputs, (Hole.TENSOR,) * len(factors))
-    rows, depth, columns = ~0, ~1, factors[-1].shape[1]
-    shapes = [*(x.shape for x in factors[:-2]), (rows, depth), (depth, columns), (rows, columns)]
-    return call_aten(plain, factors, (), TrueSizes(sizes, shapes))
 
 
 def _wide(layout: Layout) -> Layout:

@@ -22,7 +22,6 @@ from torch_weft.compiler.rules.dtypes import (
 from torch_weft.compiler.rules.ops.arithmetic import scaled
 from torch_weft.compiler.rules.table import ALL, aten, rule
 from torch_weft.internals.lazy_jax import jax, jnp, lax
-from torch_weft.sizes.positions import BOUNDED_PRODUCT
 
 
 def precision(allow_fast: bool) -> lax.Precision:
@@ -44,17 +43,7 @@ def contract(a: Array, b: Array, dimensions: lax.DotDimensionNumbers) -> Array:
 
 def _product_axes(node: PaddedCall) -> Results:
     """The factors are the last two tensors."""
-    *terms, (first, left), (second, right) = node.operands.items()
-    bias = terms[0][1] if terms else None
-    is_linear = node.call.op in (aten.mm.default, aten.addmm.default) and not node.call.kwargs
-    can_skip = (
-        is_linear and node.builder.skips_rows and left.dtype in (torch.float32, torch.float64)
-    )
-    if can_skip and not right.varying([1]) and (bias is None or bias.ndim == 1):
-        left, right = left.packed(), right.packed()
-        operands = bias, left, right, node.builder.sizes(left.dims)
-        axes = left.axes[0], right.axes[1]
-        return [left.then(BOUNDED_PRODUCT, *operands, axes=axes, order=(0, 1))]
+    *_, (first, left), (second, right) = node.operands.items()
     depth = max(right.ndim - 2, 0)
     return node.run({first: left.filled(0, [-1]), second: right.filled(0, [depth])})
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from torch_weft.compiler.rules.dtypes import Array
 from torch_weft.compiler.rules.indices import along
-from torch_weft.compiler.rules.ops.matmul import biased_product, product
 from torch_weft.compiler.rules.table import rule
 from torch_weft.internals.lazy_jax import jnp
 from torch_weft.sizes import positions
@@ -23,10 +22,3 @@ def padded_positions(places: Array, sizes: Array, bounds: Sequence[int]) -> Arra
 @rule(positions.TAKE, probe=False)
 def take(x: Array, dim: int, places: Array) -> Array:
     return x.at[along(dim, places)].get(mode="clip")
-
-
-@rule(positions.BOUNDED_PRODUCT, probe=False)
-def bounded_product(bias: Array | None, left: Array, right: Array, sizes: Array) -> Array:
-    counts = jnp.arange(len(right)) < sizes[1]
-    left, right = jnp.where(counts, left, 0), jnp.where(counts[:, None], right, 0)
-    return product(left, right) if bias is None else biased_product(left, right, bias)
