@@ -279,6 +279,10 @@ def tokens(*_: object) -> None:
     subprocess.run([sys.executable, "-m", "benchmarks.decoding"], check=True)
 
 
+def lengths(*_: object) -> None:
+    subprocess.run([sys.executable, "-m", "benchmarks.lengths"], check=True)
+
+
 def advice(*_: object) -> None:
     subprocess.run([sys.executable, "-m", "benchmarks.advice"], check=True)
 
@@ -287,6 +291,7 @@ SECTIONS = {
     section.__name__.rstrip("_"): section
     for section in (
         jobs,
+        lengths,
         hot,
         operators,
         tokens,

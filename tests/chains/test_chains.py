@@ -28,6 +28,14 @@ def test_seeded_chains(count):
     assert result.stdout.endswith(f"{count} passed, 0 failed\n")
 
 
+@pytest.mark.parametrize("kernels", ["aten", pytest.param("xla", marks=pytest.mark.slow)])
+def test_seeded_chains_below_a_bound(kernels):
+    source = "from tests.chains.__main__ import main; main()"
+    result = run_python(source, "--chains", 60, "--vary-sizes", kernels, "--no-shrink", timeout=900)
+    *_, padded, verdict = result.stdout.splitlines()
+    assert int(padded.split()[0]) >= 30 and verdict == "60 passed, 0 failed"
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_seed_names_one_chain_and_chains_vary():
     chains = [generate(seed) for seed in range(150)]
