@@ -265,7 +265,9 @@ HELD = """
     ],
 )
 def test_an_exit_does_not_wait_and_leaves_no_process(ending, status):
-    result = run_python(f"{HELD}\n    {ending}", check=False)
+    # Python forgets an unhandled interrupt at any `exec`, and JAX's import in a thread has many.
+    imported = "torch_weft.internals.lazy_jax.load()"
+    result = run_python(f"{HELD}\n    {imported}\n    {ending}", check=False)
     assert result.returncode == status, result.stderr
     with pytest.raises(ProcessLookupError):
         os.kill(int(result.stdout), 0)
