@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_weft
 from tests.conformance import cases
+from tests.conformance.database import entries
 from tests.conformance.known import IS_LISTED_RELEASE
 from tests.helpers import ROOT, assert_same
 from tests.sizes.padding import poisoned_padding
@@ -88,6 +89,8 @@ for _name, _mode, _rank in (
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "suite", "reached"), [(*line[:2], line[2:]) for line in LINES])
 def test_entry_matches_the_cpu_below_a_bound(name, suite, reached, compiles):
+    if name not in entries("operators") and not IS_LISTED_RELEASE:
+        pytest.skip("this release of PyTorch has no such entry")
     _, operators = check_entry(name, getattr(cases, suite), VARIATIONS, compiles)
     assert set(reached) <= set(map(schemas.base_name, operators)) or not IS_LISTED_RELEASE
 
